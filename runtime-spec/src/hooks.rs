@@ -1,0 +1,62 @@
+//! The six kinds of hook, and the state that they are told.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+pub use oci_spec::runtime::{ContainerState as Status, Hook};
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Result, invalid};
+
+#[derive(Debug, Deserialize, Default)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Hooks {
+    pub prestart: Vec<Hook>,
+    pub create_runtime: Vec<Hook>,
+    pub create_container: Vec<Hook>,
+    pub start_container: Vec<Hook>,
+    pub poststart: Vec<Hook>,
+    pub poststop: Vec<Hook>,
+}
+
+/// What a hook reads on its standard input.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct State {
+    pub oci_version: String,
+    pub id: String,
+    pub status: Status,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pid: Option<i32>,
+    pub bundle: PathBuf,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub annotations: BTreeMap<String, String>,
+}
+
+impl Hooks {
+    pub(crate) fn by_kind(&self) -> [(&'static str, &[Hook]); 6] {
+        [
+            ("prestart", &self.prestart),
+            ("createRuntime", &self.create_runtime),
+            ("createContainer", &self.create_container),
+            ("startContainer", &self.start_container),
+            ("poststart", &self.poststart),
+            ("poststop", &self.poststop),
+        ]
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        for (kind, hooks) in self.by_kind() {
+            for (index, hook) in hooks.iter().enumerate() {
+                let refuse = |reason| Err(invalid(format_args!("hooks.{kind}[{index}]"), reason));
+                if !hook.path().is_absolute() {
+                    return refuse("path must be absolute");
+                }
+                if hook.timeout().is_some_and(|seconds| seconds <= 0) {
+                    return refuse("timeout must be greater than zero");
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,187 @@
+//! A process to run: the container's init, or an exec.
+
+use std::collections::HashSet;
+use std::ffi::CString;
+use std::path::PathBuf;
+
+use oci_spec::runtime as oci;
+use serde::Deserialize;
+
+use crate::capabilities::{self, Capabilities};
+use crate::error::{Result, invalid, look_up};
+use crate::plan::non_empty;
+use crate::tuning::{self, Affinity, AffinityConfig, IoPriorityConfig, Scheduler, SchedulerConfig};
+
+#[derive(Debug)]
+pub struct Process {
+    pub args: Vec<CString>,
+    /// `NAME=value` entries, one for each name.
+    pub env: Vec<CString>,
+    pub cwd: PathBuf,
+    /// Rows and columns.
+    pub console_size: Option<(u16, u16)>,
+    pub user: User,
+    /// Without this, the process keeps what its uid gives it.
+    pub capabilities: Option<Capabilities>,
+    pub rlimits: Vec<Rlimit>,
+    pub no_new_privileges: bool,
+    pub oom_score_adj: Option<i32>,
+    pub apparmor_profile: Option<String>,
+    pub selinux_label: Option<String>,
+    pub scheduler: Option<Scheduler>,
+    pub io_priority: Option<u16>,
+    /// Applies to execs only.
+    pub affinity: Affinity,
+}
+
+#[derive(Debug, Deserialize, Default)]
+#[serde(default)]
+pub struct User {
+    pub uid: u32,
+    pub gid: u32,
+    #[serde(rename = "additionalGids")]
+    pub groups: Vec<u32>,
+    pub umask: Option<u32>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Rlimit {
+    pub name: &'static str,
+    pub resource: u32,
+    pub soft: u64,
+    pub hard: u64,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Config {
+    args: Vec<String>,
+    env: Vec<String>,
+    cwd: PathBuf,
+    console_size: Option<oci::Box>,
+    user: User,
+    capabilities: Option<capabilities::Config>,
+    rlimits: Vec<RlimitConfig>,
+    no_new_privileges: bool,
+    oom_score_adj: Option<i32>,
+    apparmor_profile: String,
+    selinux_label: String,
+    scheduler: Option<SchedulerConfig>,
+    io_priority: Option<IoPriorityConfig>,
+    #[serde(rename = "execCPUAffinity")]
+    exec_cpu_affinity: AffinityConfig,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(default)]
+struct RlimitConfig {
+    r#type: String,
+    soft: u64,
+    hard: u64,
+}
+
+impl Process {
+    pub(crate) fn new(config: Config) -> Result<Self> {
+        if config.args.is_empty() {
+            return Err(invalid("process.args", "must not be empty"));
+        }
+        if !config.cwd.is_absolute() {
+            return Err(invalid("process.cwd", format_args!("{:?} is not absolute", config.cwd)));
+        }
+        if config.oom_score_adj.is_some_and(|score| !(-1000..=1000).contains(&score)) {
+            return Err(invalid("process.oomScoreAdj", "must be between -1000 and 1000"));
+        }
+        config.user.check()?;
+        Ok(Self {
+            args: c_strings("process.args", config.args)?,
+            env: c_strings("process.env", last_of_each_variable(config.env)?)?,
+            cwd: config.cwd,
+            console_size: config.console_size.map(console_size).transpose()?,
+            user: config.user,
+            capabilities: config.capabilities.map(Capabilities::new),
+            rlimits: config.rlimits.iter().map(Rlimit::new).collect::<Result<_>>()?,
+            no_new_privileges: config.no_new_privileges,
+            oom_score_adj: config.oom_score_adj,
+            apparmor_profile: non_empty(config.apparmor_profile),
+            selinux_label: non_empty(config.selinux_label),
+            scheduler: config.scheduler.map(Scheduler::new).transpose()?,
+            io_priority: config.io_priority.map(tuning::io_priority).transpose()?,
+            affinity: Affinity::new(config.exec_cpu_affinity)?,
+        })
+    }
+
+    /// Fills in what an exec leaves out, so that saying nothing never escapes init's confinement.
+    pub(crate) fn inheriting(self, init: &Self) -> Self {
+        Self {
+            user: User { umask: self.user.umask.or(init.user.umask), ..self.user },
+            capabilities: self.capabilities.or_else(|| init.capabilities.clone()),
+            rlimits: if self.rlimits.is_empty() { init.rlimits.clone() } else { self.rlimits },
+            oom_score_adj: self.oom_score_adj.or(init.oom_score_adj),
+            apparmor_profile: self.apparmor_profile.or_else(|| init.apparmor_profile.clone()),
+            selinux_label: self.selinux_label.or_else(|| init.selinux_label.clone()),
+            scheduler: self.scheduler.or(init.scheduler),
+            io_priority: self.io_priority.or(init.io_priority),
+            affinity: if self.affinity.is_set() { self.affinity } else { init.affinity.clone() },
+            ..self
+        }
+    }
+
+    pub fn variable(&self, name: &str) -> Option<&[u8]> {
+        self.env
+            .iter()
+            .find_map(|entry| entry.as_bytes().strip_prefix(name.as_bytes())?.strip_prefix(b"="))
+    }
+}
+
+impl User {
+    fn check(&self) -> Result<()> {
+        // setresuid and setresgid read this value as "leave unchanged", which would leave root.
+        if [self.uid, self.gid].iter().chain(&self.groups).any(|id| *id == u32::MAX) {
+            return Err(invalid("process.user", format_args!("{} is not a valid id", u32::MAX)));
+        }
+        Ok(())
+    }
+}
+
+impl Rlimit {
+    fn new(config: &RlimitConfig) -> Result<Self> {
+        macro_rules! table {
+            ($($name:ident)*) => { &[$((stringify!($name), (stringify!($name), libc::$name))),*] };
+        }
+        let table = table!(
+            RLIMIT_AS RLIMIT_CORE RLIMIT_CPU RLIMIT_DATA RLIMIT_FSIZE RLIMIT_LOCKS RLIMIT_MEMLOCK
+            RLIMIT_MSGQUEUE RLIMIT_NICE RLIMIT_NOFILE RLIMIT_NPROC RLIMIT_RSS RLIMIT_RTPRIO
+            RLIMIT_RTTIME RLIMIT_SIGPENDING RLIMIT_STACK
+        );
+        let (name, resource) = look_up("process.rlimits type", table, &config.r#type)?;
+        if config.soft > config.hard {
+            return Err(invalid("process.rlimits", format_args!("{name} has soft above hard")));
+        }
+        Ok(Self { name, resource, soft: config.soft, hard: config.hard })
+    }
+}
+
+fn console_size(size: oci::Box) -> Result<(u16, u16)> {
+    let fit = |value| u16::try_from(value).map_err(|error| invalid("process.consoleSize", error));
+    Ok((fit(size.height())?, fit(size.width())?))
+}
+
+fn last_of_each_variable(env: Vec<String>) -> Result<Vec<String>> {
+    let mut seen = HashSet::new();
+    let mut kept = Vec::new();
+    for (index, entry) in env.iter().enumerate().rev() {
+        match entry.split_once('=') {
+            Some((name, _)) if !name.is_empty() => {
+                kept.extend(seen.insert(name).then(|| entry.clone()));
+            }
+            // The entry may be a secret, so the message gives only its place.
+            _ => return Err(invalid(format_args!("process.env[{index}]"), "is not NAME=value")),
+        }
+    }
+    kept.reverse();
+    Ok(kept)
+}
+
+fn c_strings(field: &str, strings: Vec<String>) -> Result<Vec<CString>> {
+    strings.into_iter().map(|text| CString::new(text).map_err(|e| invalid(field, e))).collect()
+}
