@@ -119,7 +119,8 @@ impl DevicePolicy {
                 let value = value.map(|value| value.ok().and_then(|v| u32::try_from(v).ok()));
                 value.map(|value| value.ok_or_else(|| refuse("bad device number"))).transpose()
             };
-            let (allow, major, minor) = (rule.allow(), number(rule.major())?, number(rule.minor())?);
+            let (allow, major, minor) =
+                (rule.allow(), number(rule.major())?, number(rule.minor())?);
             let access = access_bits(rule.access().as_deref().unwrap_or_default())
                 .ok_or_else(|| refuse("access must be made of r, w and m"))?;
             let classes: &[_] = match rule.typ().unwrap_or(LinuxDeviceType::A) {
@@ -132,7 +133,8 @@ impl DevicePolicy {
                 LinuxDeviceType::C | LinuxDeviceType::U => &[DeviceClass::Char],
                 LinuxDeviceType::P => return Err(refuse("a fifo is not a device")),
             };
-            let rules = classes.iter().map(|&class| DeviceRule { allow, class, major, minor, access });
+            let rules =
+                classes.iter().map(|&class| DeviceRule { allow, class, major, minor, access });
             policy.rules.extend(rules);
         }
         if policy.rules.len() > MAX_RULES {
@@ -213,8 +215,10 @@ fn access_bits(letters: &str) -> Option<u8> {
 
 /// What every container gets after its own rules: making any node, and using the harmless ones.
 fn standard_rules() -> impl Iterator<Item = DeviceRule> {
-    let allow = |class, major, minor, access| DeviceRule { allow: true, class, major, minor, access };
-    let mknod = [DeviceClass::Char, DeviceClass::Block].map(|class| allow(class, None, None, MKNOD));
+    let allow =
+        |class, major, minor, access| DeviceRule { allow: true, class, major, minor, access };
+    let mknod =
+        [DeviceClass::Char, DeviceClass::Block].map(|class| allow(class, None, None, MKNOD));
     let nodes = STANDARD_NODES.iter().map(|&(_, major, minor)| (major, Some(minor)));
     let usable = nodes.chain(ALSO_ALLOWED.iter().copied());
     mknod.into_iter().chain(usable.map(move |(major, minor)| {

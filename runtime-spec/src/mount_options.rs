@@ -100,7 +100,10 @@ impl Propagation {
 impl MountOptions {
     pub fn new<S: AsRef<str>>(options: &[S]) -> Self {
         let mut resolved = Self::default();
-        options.iter().flat_map(|option| words(option.as_ref())).for_each(|word| resolved.add(word));
+        options
+            .iter()
+            .flat_map(|option| words(option.as_ref()))
+            .for_each(|word| resolved.add(word));
         resolved
     }
 

@@ -22,7 +22,10 @@ pub enum Source {
     Bind(Bind),
     /// Whichever cgroup hierarchies the host has.
     Cgroups,
-    Filesystem { kind: String, device: String },
+    Filesystem {
+        kind: String,
+        device: String,
+    },
 }
 
 #[derive(Debug)]

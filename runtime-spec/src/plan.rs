@@ -169,7 +169,8 @@ impl Plan {
             let name = namespaces::name(kind);
             return Err(invalid(field, format_args!("needs a {name} namespace")));
         }
-        let unit_property = self.annotations.keys().find(|k| k.starts_with("org.systemd.property."));
+        let unit_property =
+            self.annotations.keys().find(|k| k.starts_with("org.systemd.property."));
         if let (Some(key), Some(CgroupPath::Systemd { .. })) = (unit_property, &self.cgroup) {
             return Err(unsupported(format_args!("annotation {key:?}")));
         }
@@ -219,7 +220,10 @@ pub fn check_id(what: &str, id: &str) -> Result<()> {
         return Err(invalid(what, format_args!("is longer than {MAX_LEN} characters")));
     }
     if matches!(id, "" | "." | "..") || !id.bytes().all(allowed) {
-        return Err(invalid(what, format_args!("{id:?} is not a name of letters, digits and _+.-")));
+        return Err(invalid(
+            what,
+            format_args!("{id:?} is not a name of letters, digits and _+.-"),
+        ));
     }
     Ok(())
 }

@@ -117,8 +117,11 @@ impl Seccomp {
         if config.default_action.is_empty() && config.syscalls.is_empty() {
             return Ok(None);
         }
-        let default_action =
-            action("linux.seccomp.defaultAction", &config.default_action, config.default_errno_ret)?;
+        let default_action = action(
+            "linux.seccomp.defaultAction",
+            &config.default_action,
+            config.default_errno_ret,
+        )?;
         if default_action == Action::Notify {
             return Err(unsupported("SCMP_ACT_NOTIFY as linux.seccomp.defaultAction"));
         }
@@ -166,7 +169,8 @@ impl Rule {
             return Err(invalid(FIELD, "a rule takes up to 64 args, each with an index up to 5"));
         }
         let repeats = (0..6).any(|index| args.iter().filter(|arg| arg.index == index).count() > 1);
-        let alternatives = if repeats { args.iter().map(|arg| vec![*arg]).collect() } else { vec![args] };
+        let alternatives =
+            if repeats { args.iter().map(|arg| vec![*arg]).collect() } else { vec![args] };
         let rule = |conditions| Self { names: names.clone(), action, conditions };
         Ok(alternatives.into_iter().map(rule).collect())
     }

@@ -107,7 +107,8 @@ impl Resources {
             writes.extend(list.iter().filter(|l| !l.is_empty()).map(|l| Write::new(file, l)));
         }
         for (device, limits) in &self.rdma {
-            let limits = [("hca_handle", limits.hca_handles()), ("hca_object", limits.hca_objects())];
+            let limits =
+                [("hca_handle", limits.hca_handles()), ("hca_object", limits.hca_objects())];
             let limits = limits.into_iter().filter_map(|(key, limit)| Some((key, limit?)));
             writes.extend(limits.map(|(k, n)| Write::new("rdma.max", format!("{device} {k}={n}"))));
         }
@@ -131,11 +132,14 @@ impl Resources {
     #[allow(deprecated, reason = "the deprecated field must be seen to be refused")]
     fn check_memory(&self, current: &Current) -> Result<()> {
         let memory = &self.memory;
-        refuse_used(&[
-            ("memory.kernel", memory.kernel().is_some_and(|limit| limit > 0)),
-            ("memory.kernelTCP", memory.kernel_tcp().is_some_and(|limit| limit > 0)),
-            ("memory.useHierarchy false", memory.use_hierarchy() == Some(false)),
-        ], "")?;
+        refuse_used(
+            &[
+                ("memory.kernel", memory.kernel().is_some_and(|limit| limit > 0)),
+                ("memory.kernelTCP", memory.kernel_tcp().is_some_and(|limit| limit > 0)),
+                ("memory.useHierarchy false", memory.use_hierarchy() == Some(false)),
+            ],
+            "",
+        )?;
         let sizes = [memory.limit(), memory.swap(), memory.reservation()];
         if sizes.iter().flatten().any(|size| *size < -1) {
             return Err(invalid("linux.resources.memory", "a size is below -1"));
@@ -173,7 +177,8 @@ impl Resources {
 
     fn device_weights(&self) -> impl Iterator<Item = (String, u16)> {
         let devices = self.block_io.weight_device().iter().flatten();
-        devices.filter_map(|d| Some((format!("{}:{}", d.major(), d.minor()), non_zero(d.weight())?)))
+        devices
+            .filter_map(|d| Some((format!("{}:{}", d.major(), d.minor()), non_zero(d.weight())?)))
     }
 
     /// Leaf weights went with the CFQ scheduler, before the oldest kernel supported here.

@@ -9,19 +9,23 @@ pub(super) fn writes(resources: &Resources) -> Result<Vec<Write>> {
     refuse_used(&unusable, " on cgroup v1")?;
     let Resources { memory, cpu, network, block_io, .. } = resources;
     let write = |file: &str, value: Option<i64>| value.map(|value| Write::new(file, value));
-    let write_unsigned = |file: &str, value: Option<u64>| value.map(|value| Write::new(file, value));
+    let write_unsigned =
+        |file: &str, value: Option<u64>| value.map(|value| Write::new(file, value));
 
     let mut writes = Vec::new();
     writes.extend(coupled(
-        write("memory.memsw.limit_in_bytes", resources.memory_and_swap()).map(|swap| {
-            if swap.value == "-1" { swap.need(Need::IfPresent) } else { swap }
-        }),
+        write("memory.memsw.limit_in_bytes", resources.memory_and_swap())
+            .map(|swap| if swap.value == "-1" { swap.need(Need::IfPresent) } else { swap }),
         write("memory.limit_in_bytes", non_zero(memory.limit())),
     ));
     writes.extend(write("memory.soft_limit_in_bytes", non_zero(memory.reservation())));
     // Docker spells "unset" as -1.
-    writes.extend(write_unsigned("memory.swappiness", memory.swappiness().filter(|s| *s != u64::MAX)));
-    writes.extend(write("memory.oom_control", non_zero(memory.disable_oom_killer()).map(i64::from)));
+    writes.extend(write_unsigned(
+        "memory.swappiness",
+        memory.swappiness().filter(|s| *s != u64::MAX),
+    ));
+    writes
+        .extend(write("memory.oom_control", non_zero(memory.disable_oom_killer()).map(i64::from)));
 
     writes.extend(write_unsigned("cpu.shares", non_zero(cpu.shares())));
     writes.extend(coupled(

@@ -28,7 +28,9 @@ pub(super) fn writes(resources: &Resources, current: &Current) -> Result<Vec<Wri
     writes.extend(shares.map(|shares| Write::new("cpu.weight", cpu_weight(shares))));
     let quota = non_zero(cpu.quota());
     let bandwidth = match non_zero(cpu.period()) {
-        Some(period) => Some(format!("{} {period}", or_max(quota.or(current.cpu_quota).unwrap_or(-1)))),
+        Some(period) => {
+            Some(format!("{} {period}", or_max(quota.or(current.cpu_quota).unwrap_or(-1))))
+        }
         None => quota.map(or_max),
     };
     writes.extend(bandwidth.map(|bandwidth| Write::new("cpu.max", bandwidth)));
@@ -47,11 +49,16 @@ pub(super) fn writes(resources: &Resources, current: &Current) -> Result<Vec<Wri
 
     // Last, so that they win.
     for (file, lines) in &resources.unified {
-        if file.contains('/') || !file.trim_matches('.').contains('.') || NOT_RESOURCES.contains(&file.as_str()) {
+        if file.contains('/')
+            || !file.trim_matches('.').contains('.')
+            || NOT_RESOURCES.contains(&file.as_str())
+        {
             let reason = format_args!("{file:?} is not a resource file of a cgroup");
             return Err(invalid("linux.resources.unified", reason));
         }
-        writes.extend(lines.lines().filter(|line| !line.is_empty()).map(|line| Write::new(file, line)));
+        writes.extend(
+            lines.lines().filter(|line| !line.is_empty()).map(|line| Write::new(file, line)),
+        );
     }
     Ok(writes)
 }

@@ -1,0 +1,67 @@
+//! What runs inside test containers when busybox will not do.
+
+mod report;
+#[allow(unsafe_code)]
+mod sys;
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+
+use nix::sys::signal::{SigSet, Signal};
+
+fn main() {
+    let args: Vec<String> = std::env::args().skip(1).collect();
+    match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["pause"] => pause(),
+        ["allocate"] => allocate(),
+        ["report", ref paths @ ..] => println!("{:#}", report::gather(paths)),
+        ["syscall", ref numbers @ ..] => {
+            let numbers: Vec<_> = numbers.iter().map(|number| number.parse().unwrap()).collect();
+            println!("{}", sys::try_syscall(numbers[0], &numbers[1..]));
+        }
+        ["log-to", path, ref rest @ ..] => logger(path, rest),
+        _ => panic!("unknown command {args:?}"),
+    }
+}
+
+fn pause() {
+    let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
+    signals.thread_block().unwrap();
+    println!("waiting");
+    while signals.wait().is_err() {}
+}
+
+fn allocate() {
+    loop {
+        std::hint::black_box(vec![1_u8; 1 << 20]).leak();
+    }
+}
+
+/// A `binary://` logger, which keeps each stream and its own environment in `directory`.
+fn logger(directory: &str, rest: &[&str]) {
+    let [out, err, mut ready] = sys::inherited_files();
+    let env: Vec<_> = std::env::vars().map(|(name, value)| format!("{name}={value}\n")).collect();
+    fs::write(format!("{directory}/env"), env.concat()).unwrap();
+    if !rest.contains(&"silent") {
+        ready.write_all(b"!").unwrap();
+    }
+    drop(ready);
+    if rest.contains(&"quit") {
+        return;
+    }
+    let stubborn = rest.contains(&"stubborn");
+    if stubborn {
+        SigSet::all().thread_block().unwrap();
+    }
+    std::thread::scope(|scope| {
+        for (name, mut from) in [("stdout", out), ("stderr", err)] {
+            let mut to = File::create(format!("{directory}/{name}")).unwrap();
+            scope.spawn(move || io::copy(&mut from, &mut to));
+        }
+    });
+    if stubborn {
+        loop {
+            std::thread::park();
+        }
+    }
+}

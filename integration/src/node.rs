@@ -1,0 +1,254 @@
+//! One containerd, with the shim on its PATH and, unless asked for, no runc.
+
+use std::env;
+use std::fs::{self, File};
+use std::os::unix::fs::symlink;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Mutex, OnceLock};
+
+use containerd_client::services::v1::version_client::VersionClient;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tokio::runtime::Runtime;
+use tonic::transport::Channel;
+
+use crate::{PATIENCE, image, run, wait_for};
+
+pub const RUNTIME: &str = "io.containerd.rust.v2";
+pub const STOCK_RUNTIME: &str = "io.containerd.runc.v2";
+pub const NAMESPACE: &str = "k8s.io";
+pub const SOCKET: &str = "/run/containerd/containerd.sock";
+const HOME: &str = "/run/lab";
+
+pub struct Setup {
+    /// An unpacked containerd package.
+    pub containerd: PathBuf,
+    /// A directory with runc, for comparisons.
+    pub runc: Option<PathBuf>,
+    /// Whether containers get systemd scopes.
+    pub systemd: bool,
+}
+
+impl Setup {
+    pub fn from_env() -> Self {
+        Self {
+            containerd: env::var_os("LAB_CONTAINERD").expect("LAB_CONTAINERD is set").into(),
+            runc: env::var_os("LAB_RUNC").map(PathBuf::from),
+            systemd: env::var_os("LAB_SYSTEMD").is_some(),
+        }
+    }
+}
+
+pub struct Node {
+    pub setup: Setup,
+    home: PathBuf,
+    runtime: Runtime,
+    daemon: Mutex<Option<(Child, Channel)>>,
+    image_imported: OnceLock<()>,
+}
+
+/// One of the programs that `make` has built.
+pub fn program(name: &str) -> PathBuf {
+    Path::new(&env::var_os("LAB_BIN").expect("LAB_BIN is set")).join(name)
+}
+
+impl Node {
+    pub fn start(setup: Setup) -> Self {
+        assert!(env::var_os("LAB_ISOLATED").is_some(), "a node only runs in isolation");
+        let home = Path::new(HOME).join(unique("node"));
+        fs::create_dir_all(home.join("cni")).unwrap();
+        fs::create_dir_all(home.join("bin")).unwrap();
+        let shim = "containerd-shim-rust-v2";
+        fs::copy(program(shim), home.join("bin").join(shim)).unwrap();
+        // Off the PATH: only a container that names it gets it.
+        if let Some(runc) = &setup.runc {
+            symlink(runc.join("runc"), home.join("runc")).unwrap();
+        }
+        image::build_tree(&home.join("tree"));
+        fs::write(home.join("cni/10-pods.conflist"), NETWORK).unwrap();
+        fs::write(home.join("config.toml"), config(&home)).unwrap();
+
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
+        let node = Self {
+            setup,
+            home,
+            runtime: runtime.unwrap(),
+            daemon: Mutex::new(None),
+            image_imported: OnceLock::new(),
+        };
+        node.start_containerd();
+        node
+    }
+
+    pub fn start_containerd(&self) {
+        let log = File::options()
+            .create(true)
+            .append(true)
+            .open(self.home.join("containerd.log"))
+            .unwrap();
+        let child = Command::new(self.setup.containerd.join("usr/bin/containerd"))
+            .arg("--config")
+            .arg(self.home.join("config.toml"))
+            .env_clear()
+            .env("PATH", self.home.join("bin"))
+            .current_dir("/")
+            .stdin(Stdio::null())
+            .stdout(log.try_clone().unwrap())
+            .stderr(log)
+            .process_group(0)
+            .spawn();
+        let channel = wait_for("containerd answers", || {
+            let channel = self.block_on(containerd_client::connect(SOCKET)).ok()?;
+            self.block_on(VersionClient::new(channel.clone()).version(())).ok().map(|_| channel)
+        });
+        *self.daemon.lock().unwrap() = Some((child.unwrap(), channel));
+    }
+
+    pub fn stop_containerd(&self, signal: Signal) {
+        if let Some((mut child, _)) = self.daemon.lock().unwrap().take() {
+            kill(Pid::from_raw(child.id().cast_signed()), signal).unwrap();
+            child.wait().unwrap();
+        }
+    }
+
+    pub fn containerd_pid(&self) -> Option<i32> {
+        self.daemon.lock().unwrap().as_ref().map(|(child, _)| child.id().cast_signed())
+    }
+
+    /// Such as `2.1`.
+    pub fn version(&self) -> String {
+        let full = self
+            .block_on(VersionClient::new(self.channel()).version(()))
+            .unwrap()
+            .into_inner()
+            .version;
+        full.trim_start_matches('v').split('.').take(2).collect::<Vec<_>>().join(".")
+    }
+
+    /// containerd's log, which includes the shims'.
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.home.join("containerd.log")).unwrap()).into_owned()
+    }
+
+    pub fn ctr(&self) -> Command {
+        let mut command = Command::new(self.setup.containerd.join("usr/bin/ctr"));
+        command.args(["--namespace", NAMESPACE]).env_remove("CONTAINERD_ADDRESS");
+        command
+    }
+
+    /// Makes [`crate::IMAGE`] available to `ctr` and CRI.
+    pub fn import_image(&self) {
+        self.image_imported.get_or_init(|| {
+            let archive = image::archive(&self.tree(), &self.scratch());
+            run(self.ctr().args(["images", "import"]).arg(archive));
+        });
+    }
+
+    /// The image's files, unpacked.
+    pub fn tree(&self) -> PathBuf {
+        self.home.join("tree")
+    }
+
+    /// The installed shim.
+    pub fn shim(&self) -> PathBuf {
+        self.home.join("bin/containerd-shim-rust-v2")
+    }
+
+    /// The runc to compare with, if there is one.
+    pub fn runc(&self) -> Option<PathBuf> {
+        self.setup.runc.as_ref().map(|_| self.home.join("runc"))
+    }
+
+    /// A new, empty directory.
+    pub fn scratch(&self) -> PathBuf {
+        let directory = self.home.join(unique("scratch"));
+        fs::create_dir(&directory).unwrap();
+        directory
+    }
+
+    pub fn bundle(&self, id: &str) -> PathBuf {
+        self.bundles().join(id)
+    }
+
+    pub fn bundles(&self) -> PathBuf {
+        self.home.join("state/io.containerd.runtime.v2.task").join(NAMESPACE)
+    }
+
+    pub fn is_cgroup_v2(&self) -> bool {
+        Path::new("/sys/fs/cgroup/cgroup.controllers").exists()
+    }
+
+    pub fn channel(&self) -> Channel {
+        self.daemon.lock().unwrap().as_ref().expect("containerd is running").1.clone()
+    }
+
+    pub fn block_on<T>(&self, future: impl Future<Output = T>) -> T {
+        let limited = async { tokio::time::timeout(PATIENCE * 2, future).await };
+        self.runtime.block_on(limited).expect("the call returns")
+    }
+
+    pub(crate) fn spawn(&self, future: impl Future<Output = ()> + Send + 'static) {
+        self.runtime.spawn(future);
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let log = self.log();
+            let notable: Vec<_> = log.lines().filter(|line| !line.contains("level=info")).collect();
+            eprintln!(
+                "containerd's log ends:\n{}",
+                notable[notable.len().saturating_sub(15)..].join("\n")
+            );
+        }
+        self.daemon.clear_poison();
+        self.stop_containerd(Signal::SIGKILL);
+    }
+}
+
+/// Wraps a message for containerd's API.
+pub fn request<T>(message: T) -> tonic::Request<T> {
+    let mut request = tonic::Request::new(message);
+    request.metadata_mut().insert("containerd-namespace", NAMESPACE.parse().unwrap());
+    request
+}
+
+pub fn unique(prefix: &str) -> String {
+    static COUNT: AtomicU32 = AtomicU32::new(0);
+    format!("{prefix}{}-{}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed))
+}
+
+const NETWORK: &str = r#"{"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "bridge",
+  "bridge": "cni0", "ipam": {"type": "host-local", "ranges": [[{"subnet": "10.88.0.0/16"}]]}}]}"#;
+
+/// Version 2, which every containerd reads.
+fn config(home: &Path) -> String {
+    let (home, image) = (home.display(), image::IMAGE);
+    // CRI would load a profile into the kernel, which only the guest may have changed.
+    let no_apparmor = env::var("LAB_ISOLATED").as_deref() != Ok("guest");
+    format!(
+        r#"version = 2
+root = "{home}/root"
+state = "{home}/state"
+[plugins."io.containerd.internal.v1.opt"]
+path = "{home}/opt"
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "{image}"
+restrict_oom_score_adj = true
+disable_apparmor = {no_apparmor}
+cni = {{ bin_dir = "/usr/lib/cni", conf_dir = "{home}/cni" }}
+[plugins."io.containerd.grpc.v1.cri".containerd]
+default_runtime_name = "rust"
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes]
+rust = {{ runtime_type = "{RUNTIME}" }}
+rust-options = {{ runtime_type = "{RUNTIME}", options = {{ BinaryName = "runc", NoNewKeyring = true }} }}
+rust-path = {{ runtime_type = "{STOCK_RUNTIME}", runtime_path = "{home}/bin/containerd-shim-rust-v2" }}
+runc = {{ runtime_type = "{STOCK_RUNTIME}", options = {{ BinaryName = "{home}/runc" }} }}
+"#
+    )
+}

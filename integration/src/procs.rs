@@ -1,0 +1,42 @@
+//! Looking at the node's processes.
+
+use procfs::process::{Process, Stat};
+
+/// Every process but the kernel's own threads.
+pub fn all() -> Vec<Stat> {
+    const KERNEL_THREAD: u32 = 0x0020_0000;
+    let stats =
+        procfs::process::all_processes().unwrap().filter_map(|process| process.ok()?.stat().ok());
+    stats.filter(|stat| stat.flags & KERNEL_THREAD == 0).collect()
+}
+
+pub fn stat(pid: i32) -> Option<Stat> {
+    Process::new(pid).ok()?.stat().ok()
+}
+
+pub fn is_alive(pid: i32) -> bool {
+    stat(pid).is_some_and(|stat| stat.state != 'Z')
+}
+
+pub fn command_line(pid: i32) -> String {
+    Process::new(pid).and_then(|process| process.cmdline()).unwrap_or_default().join(" ")
+}
+
+/// A line of `/proc/PID/status`, such as `Threads`.
+pub fn status(pid: i32, key: &str) -> String {
+    let text = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let value = text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'));
+    value.unwrap_or_else(|| panic!("no {key} in {text}")).trim().to_owned()
+}
+
+pub fn anonymous_kilobytes(pid: i32) -> u64 {
+    status(pid, "RssAnon").trim_end_matches(" kB").parse().unwrap()
+}
+
+pub fn fd_count(pid: i32) -> usize {
+    std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count()
+}
+
+pub fn kill(pid: i32, signal: nix::sys::signal::Signal) {
+    nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), signal).unwrap();
+}

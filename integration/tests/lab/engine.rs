@@ -1,0 +1,186 @@
+//! What a process is and may do, as init and as an exec.
+
+use std::fs;
+
+use lab::streams::Io;
+use lab::{Node, Spec, Value, assert_contains, json};
+
+/// Checks lines of the payload's report, for init and then for an exec.
+#[track_caller]
+pub fn assert_reports(node: &Node, spec: Spec, expected: &[(&str, &str)]) {
+    let as_init = node.output(spec.clone().set("process.args", json!(["payload", "report"])));
+    let task = node.launch(spec.set("process.args", json!(["payload", "pause"])));
+    let as_exec = task
+        .try_exec(task.spec.exec(&["payload", "report"]), Io::default())
+        .unwrap()
+        .finish()
+        .success();
+    for (role, report) in [("init", as_init), ("exec", as_exec)] {
+        let report: Value = serde_json::from_str(&report).unwrap();
+        for (key, value) in expected {
+            assert_eq!(report[key].as_str().unwrap_or("absent"), *value, "{key} of {role}");
+        }
+    }
+}
+
+#[test]
+fn a_process_starts_clean() {
+    lab::test(|node| {
+        assert_reports(
+            node,
+            Spec::idle(),
+            &[
+                ("status CapEff", "00000000a80425fb"),
+                ("status CapBnd", "00000000a80425fb"),
+                ("status Umask", "0022"),
+                ("status Groups", ""),
+                ("status NoNewPrivs", "0"),
+                ("fd 3", "absent"),
+                ("env 1", "HOME=/root"),
+                ("env 2", "absent"),
+                ("interface lo", "0x9\n"),
+            ],
+        );
+        // Rust's start-up ignores SIGPIPE, so the payload cannot be the witness here.
+        let signals = node.output(Spec::new(&["grep", "-E", "SigBlk|SigIgn", "/proc/self/status"]));
+        assert_eq!(signals, "SigBlk:\t0000000000000000\nSigIgn:\t0000000000000000\n");
+    });
+}
+
+#[test]
+fn user_groups_capabilities_and_limits_are_the_specs() {
+    lab::test(|node| {
+        let kill = ["CAP_KILL"];
+        let spec = Spec::idle()
+            .set("process.user", json!({"uid": 1000, "gid": 7, "additionalGids": [8, 9], "umask": 0o27}))
+            .set("process.capabilities", json!({"bounding": ["CAP_KILL", "CAP_CHOWN"], "permitted": kill, "inheritable": kill, "ambient": kill}))
+            .set("process.rlimits", json!([{"type": "RLIMIT_NOFILE", "soft": 100, "hard": 200}]))
+            .set("process.noNewPrivileges", true)
+            .set("process.oomScoreAdj", 500)
+            .set("process.cwd", "/new/place")
+            .set("process.env", json!(["A=1", "PATH=/bin", "A=2 = two"]));
+        assert_reports(
+            node,
+            spec,
+            &[
+                ("status Uid", "1000\t1000\t1000\t1000"),
+                ("status Gid", "7\t7\t7\t7"),
+                ("status Groups", "8 9"),
+                ("status Umask", "0027"),
+                ("status CapEff", "0000000000000020"),
+                ("status CapBnd", "0000000000000021"),
+                ("status NoNewPrivs", "1"),
+                ("limit Max open files", "100 200 files"),
+                ("oom_score_adj", "500\n"),
+                ("cwd", "/new/place"),
+                ("env 1", "A=2 = two"),
+                ("env 2", "HOME=/home/user"),
+            ],
+        );
+    });
+}
+
+#[test]
+fn an_exec_that_says_nothing_is_confined_like_init() {
+    lab::test(|node| {
+        let task = node.launch(Spec::idle().capabilities(&["KILL"]));
+        let bare = json!({"args": ["/bin/grep", "CapBnd", "/proc/self/status"], "cwd": "/"});
+        assert_eq!(
+            task.try_exec(bare, Io::default()).unwrap().finish().success(),
+            "CapBnd:\t0000000000000020\n"
+        );
+    });
+}
+
+#[test]
+fn unknown_capabilities_grant_nothing_and_are_logged() {
+    lab::test(|node| {
+        let task = node.launch(Spec::idle().capabilities(&["CAP_SYS_ADMIN", "NOPE", "KILL"]));
+        assert_eq!(task.output("grep CapEff /proc/1/status"), "CapEff:\t0000000000000020\n");
+        lab::wait_until("they are logged", || node.log().contains("CAP_CAP_SYS_ADMIN"));
+    });
+}
+
+#[test]
+fn namespaces_are_new_joined_or_the_hosts_as_listed() {
+    lab::test(|node| {
+        let first = node.launch(Spec::idle().new_namespace("cgroup"));
+        let joining = ["pid", "network", "cgroup"]
+            .iter()
+            .fold(Spec::idle(), |spec, kind| spec.join_namespace(kind, first.pid()));
+        let second = node.launch(joining.host_namespace("ipc"));
+        let exec = second.exec("exec sleep 1000");
+        let namespace = |pid: i32, kind| fs::read_link(format!("/proc/{pid}/ns/{kind}")).unwrap();
+        for (kind, as_first, as_host) in [
+            ("pid", true, false),
+            ("net", true, false),
+            ("cgroup", true, false),
+            ("uts", false, false),
+            ("mnt", false, false),
+            ("ipc", false, true),
+        ] {
+            let own = namespace(second.pid(), kind);
+            assert_eq!(
+                (own == namespace(first.pid(), kind), own == namespace(1, kind)),
+                (as_first, as_host),
+                "{kind}"
+            );
+            assert_eq!(own, namespace(exec.pid(), kind), "{kind}");
+        }
+        assert_eq!(first.output("cut -d: -f3 /proc/self/cgroup | sort -u"), "/\n");
+    });
+}
+
+#[test]
+fn sysctls_and_names_change_only_the_container() {
+    lab::test(|node| {
+        let files = "cd /proc/sys; cat net/ipv4/ip_default_ttl kernel/shmmni kernel/hostname kernel/domainname";
+        let on_host = lab::shell(files);
+        let sysctls = json!({"net.ipv4.ip_default_ttl": "77", "kernel/shmmni": "123"});
+        let spec = Spec::shell(files)
+            .set("linux.sysctl", sysctls)
+            .set("hostname", "box")
+            .set("domainname", "lab");
+        assert_eq!(node.output(spec), "77\n123\nbox\nlab\n");
+        assert_eq!(lab::shell(files), on_host);
+    });
+}
+
+#[test]
+fn seccomp_filters_init_and_execs_with_and_without_no_new_privs() {
+    lab::test(|node| {
+        let profile = json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [
+            {"names": ["chroot", "no_such_call"], "action": "SCMP_ACT_ERRNO"},
+            {"names": ["getpgid"], "action": "SCMP_ACT_ERRNO", "errnoRet": libc::EXDEV,
+             "args": [{"index": 0, "value": 0, "op": "SCMP_CMP_EQ"}]},
+        ]});
+        for no_new_privileges in [false, true] {
+            let spec = Spec::idle()
+                .set("linux.seccomp", profile.clone())
+                .set("process.noNewPrivileges", no_new_privileges);
+            assert_reports(
+                node,
+                spec,
+                &[
+                    ("status NoNewPrivs", if no_new_privileges { "1" } else { "0" }),
+                    ("status Seccomp", "2"),
+                    ("syscall chroot", "EPERM"),
+                    ("syscall getpgid 0", "EXDEV"),
+                    ("syscall getpgid 99999", "ESRCH"),
+                ],
+            );
+        }
+    });
+}
+
+#[test]
+fn the_default_profile_denies_old_calls_and_hides_newer_ones() {
+    lab::test(|node| {
+        let pod = node.pod();
+        let calls = format!("payload syscall {}; payload syscall 2000", libc::SYS_unshare);
+        let container = pod.run(&format!("{calls}; exec payload pause"));
+        container.wait_for_log("waiting");
+        assert_contains(container.log(), "EPERM\nENOSYS\n");
+        assert_eq!(container.output(&calls), "EPERM\nENOSYS\n");
+    });
+}

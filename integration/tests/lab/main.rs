@@ -1,0 +1,10 @@
+//! The shim under real containerd. `lab::test` asserts after each test that nothing is left.
+
+mod bad_input;
+mod cgroups;
+mod cri;
+mod engine;
+mod lifecycle;
+mod protocol;
+mod rootfs;
+mod stdio;

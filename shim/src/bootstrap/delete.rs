@@ -1,0 +1,81 @@
+//! `delete`: containerd's clean-up after every task. It has work only if the shim could not do it.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use containerd_shim_protos::api::DeleteResponse;
+use protobuf::Message;
+
+use super::flags::Flags;
+use super::socket;
+use crate::child::Helper;
+use crate::error::{Context, Result};
+use crate::logger;
+use crate::task::record::{Exit, Record, RecordFile};
+use crate::task::teardown;
+
+pub(super) fn run(flags: &Flags) -> Result<()> {
+    runtime_spec::check_id("-id", &flags.id)?;
+    let bundle =
+        flags.bundle.clone().map_or_else(std::env::current_dir, Ok).context("find the bundle")?;
+    let file = RecordFile::of(&bundle, &flags.id);
+    let record = file.load()?;
+    let exit = record.as_ref().and_then(|record| record.exit).unwrap_or(Exit::now(Exit::KILLED));
+    let reply = DeleteResponse {
+        pid: record
+            .as_ref()
+            .and_then(|record| record.init)
+            .map_or(0, |init| init.pid.unsigned_abs()),
+        exit_status: exit.status,
+        exited_at: Some(exit.at.into()).into(),
+        ..Default::default()
+    };
+
+    // A helper that gets stuck must not hold the output, whose end containerd waits for.
+    let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    logger::detach(&bundle)?;
+    logger::install(&flags.id, flags.debug);
+
+    let socket = record
+        .as_ref()
+        .map_or_else(|| socket_of(&bundle, &flags.id), |record| record.socket.clone());
+    let mut doomed = Vec::from_iter(record.map(|record| (file.clone(), record)));
+    if socket::is_abandoned(&socket) {
+        // No `delete` will come for the other tasks that the dead shim hosted.
+        let others = RecordFile::all().into_iter().filter(|other| *other != file);
+        let others = others.filter_map(|file| Some((file.load().ok()??, file)));
+        let hosted =
+            others.filter(|(record, _)| record.socket == socket && !record.shim.is_alive());
+        doomed.extend(hosted.map(|(record, file)| (file, record)));
+        fs::remove_file(&socket).or_warn("remove the socket");
+    }
+    tear_down_together(&doomed);
+    if !file.exists() {
+        // The shim may have died while writing its first record.
+        file.remove().or_warn("remove a half-written record");
+    }
+    Ok(output.write_all(&reply.write_to_bytes()?)?)
+}
+
+fn socket_of(bundle: &Path, id: &str) -> PathBuf {
+    let address = fs::read_to_string(bundle.join("address")).unwrap_or_default();
+    address.strip_prefix("unix://").map_or_else(|| socket::path_in(None, bundle, id), PathBuf::from)
+}
+
+/// Side by side, so that one stuck task does not use up the time of the rest.
+fn tear_down_together(tasks: &[(RecordFile, Record)]) {
+    let deadline = Instant::now() + teardown::COMMAND_LIMIT;
+    let start = |(file, record): &(RecordFile, Record)| {
+        Helper::new(c"shim:delete").call(|| {
+            teardown::run(file, record, deadline - teardown::COMMAND_LIMIT / 20);
+            Ok(())
+        })
+    };
+    for helper in tasks.iter().map(start).collect::<Vec<_>>() {
+        let left = deadline.saturating_duration_since(Instant::now());
+        helper.and_then(|helper| helper.answer_blocking::<()>(left)).or_warn("tear a task down");
+    }
+}

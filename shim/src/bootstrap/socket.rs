@@ -1,0 +1,56 @@
+//! The shim's socket. Its name follows from the task, so the `delete` command can find it.
+
+use std::fs::{self, DirBuilder, Permissions};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr};
+
+use crate::error::{Context, Error, Result, Tolerate};
+use crate::names;
+
+pub struct Socket {
+    pub path: PathBuf,
+    inode: u64,
+}
+
+pub(super) fn path_in(directory: Option<&str>, bundle: &Path, id: &str) -> PathBuf {
+    Path::new(directory.unwrap_or(names::SOCKETS)).join(names::task_key(bundle, id))
+}
+
+/// Replaces any socket of that name: its shim has no task, and ends by itself.
+pub(super) fn listen(path: &Path) -> Result<UnixListener> {
+    let listen = || {
+        DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path))?;
+        fs::remove_file(path).tolerate(Errno::ENOENT)?;
+        let listener = UnixListener::bind(path)?;
+        fs::set_permissions(path, Permissions::from_mode(0o600)).map(|()| listener)
+    };
+    listen().context(format_args!("listen on {path:?}"))
+}
+
+/// Whether the socket is there with no shim behind it. A stopped shim still counts as one.
+pub(super) fn is_abandoned(path: &Path) -> bool {
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    let probe = socket::socket(AddressFamily::Unix, SockType::Stream, flags, None);
+    probe.and_then(|probe| socket::connect(probe.as_raw_fd(), &UnixAddr::new(path)?))
+        == Err(Errno::ECONNREFUSED)
+}
+
+impl Socket {
+    pub fn of(listener: &UnixListener) -> Result<Self> {
+        let address = listener.local_addr()?;
+        let path = address.as_pathname().ok_or_else(|| Error::failed("the socket has no path"))?;
+        Ok(Self { path: path.to_owned(), inode: fs::metadata(path)?.ino() })
+    }
+
+    /// Unless a later shim for the same task has taken the name.
+    pub fn remove(&self) {
+        if fs::metadata(&self.path).is_ok_and(|file| file.ino() == self.inode) {
+            fs::remove_file(&self.path).or_warn("remove the socket");
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! `start`: leaves a shim running for one task, and prints its address.
+
+use std::env;
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::net::UnixListener;
+use std::path::Path;
+
+use containerd_shim_protos::bootstrap_api::{BootstrapParams, LogLevel};
+use nix::fcntl::AtFlags;
+use nix::unistd;
+use protobuf::Message;
+use protobuf::well_known_types::any::Any;
+use runtime_spec::cgroup_path::CgroupPath;
+use runtime_spec::mount_options::{Depth, Flags as MountFlags};
+
+use super::flags::Flags;
+use super::options::Options;
+use super::socket;
+use crate::cgroup::Cgroup;
+use crate::child::Helper;
+use crate::error::{Context, Result, fail};
+use crate::sys::mount::Mount;
+use crate::task::record::RecordFile;
+use crate::{names, sys};
+
+/// The first with `cgroup.kill`, and so with every other call that the engine is built on.
+const OLDEST_KERNEL: (u32, u32) = (5, 14);
+
+/// What the shim is started with, whichever way containerd said it.
+struct Parameters {
+    options: Options,
+    debug: bool,
+    events_address: Option<String>,
+    socket_directory: Option<String>,
+}
+
+pub(super) fn run(flags: &Flags, input: &[u8]) -> Result<String> {
+    runtime_spec::check_id("-namespace", &flags.namespace)?;
+    runtime_spec::check_id("-id", &flags.id)?;
+    check_kernel(&nix::sys::utsname::uname()?.release().to_string_lossy())?;
+    let parameters = Parameters::decode(flags, input).context("runtime options")?;
+    let bundle = env::current_dir().context("find the bundle")?;
+    if let Some(record) =
+        RecordFile::of(&bundle, &flags.id).load()?.filter(|record| record.shim.is_alive())
+    {
+        fail!("task {} already exists, in shim {}", flags.id, record.shim.pid);
+    }
+
+    let path = socket::path_in(parameters.socket_directory.as_deref(), &bundle, &flags.id);
+    // The plain form is the one that every containerd takes, and gets each task its own `delete`.
+    let address = format!("unix://{}", path.display());
+    fs::write("address", &address).context("write the bundle's address file")?;
+    let spawned =
+        socket::listen(&path).and_then(|listener| spawn_shim(flags, &parameters, &listener));
+    spawned.inspect_err(|_| drop(fs::remove_file(&path))).map(|()| address)
+}
+
+impl Parameters {
+    /// containerd 2.3 sends `BootstrapParams`; earlier ones send the options alone. Each decodes
+    /// as the other without error, so only the content tells them apart.
+    fn decode(flags: &Flags, input: &[u8]) -> Result<Self> {
+        let is_for_us = |params: &BootstrapParams| {
+            params.instance_id == flags.id && params.namespace == flags.namespace
+        };
+        let Some(params) = BootstrapParams::parse_from_bytes(input).ok().filter(is_for_us) else {
+            let options = Options::decode(&Any::parse_from_bytes(input)?)?;
+            return Ok(Self {
+                options,
+                debug: flags.debug,
+                events_address: None,
+                socket_directory: None,
+            });
+        };
+        let extensions = params.extensions.iter().map(|extension| &*extension.value);
+        let options =
+            extensions.filter(|any| any.type_url.ends_with("Options")).map(Options::decode).next();
+        Ok(Self {
+            options: options.transpose()?.unwrap_or_default(),
+            debug: flags.debug || params.log_level.value() <= LogLevel::LOG_LEVEL_DEBUG as i32,
+            events_address: Some(params.containerd_ttrpc_address)
+                .filter(|address| !address.is_empty()),
+            socket_directory: params.socket_dir.filter(|directory| !directory.is_empty()),
+        })
+    }
+}
+
+fn spawn_shim(flags: &Flags, parameters: &Parameters, listener: &UnixListener) -> Result<()> {
+    let mut args = vec![
+        names::BINARY,
+        "-namespace",
+        &flags.namespace,
+        "-id",
+        &flags.id,
+        "-address",
+        &flags.address,
+    ];
+    args.extend(parameters.debug.then_some("-debug").into_iter().chain(["serve"]));
+    let args = args.into_iter().map(CString::new).collect::<Result<Vec<_>, _>>()?;
+    let events =
+        parameters.events_address.iter().map(|address| ("TTRPC_ADDRESS".into(), address.into()));
+    let env = events
+        .chain(env::vars_os())
+        .map(|(name, value)| CString::new([name.into_vec(), value.into_vec()].join(&b'=')));
+    let env = env.collect::<Result<Vec<_>, _>>()?;
+
+    let helper = Helper::new(c"containerd-shim").keep([listener.as_fd()]).on_parent_death(None);
+    let shim = helper.spawn(|_, _| {
+        take_place(&parameters.options)?;
+        let binary = read_only_binary().context("bind the shim's binary read-only")?;
+        // containerd waits for the end of this command's output.
+        let null = File::options().write(true).open("/dev/null")?;
+        unistd::dup2_stdin(listener)?;
+        unistd::dup2_stdout(&null)?;
+        unistd::dup2_stderr(&null)?;
+        let Err(errno) = unistd::execveat(&binary, c"", &args, &env, AtFlags::AT_EMPTY_PATH);
+        Err(errno).context("execute the shim")
+    })?;
+    // The channel closes when the shim is executed, or brings the reason why not.
+    shim.channel.receive::<()>()?;
+    shim.release();
+    Ok(())
+}
+
+/// Containers are forks of the shim, so its binary is within reach as `/proc/PID/exe`. Once the
+/// descriptor is closed this mount belongs to no namespace, and nobody can make it writable.
+fn read_only_binary() -> nix::Result<Mount> {
+    let binary = Mount::bind(Path::new("/proc/self/exe"), Depth::Top)?;
+    binary.set_attributes(MountFlags::READ_ONLY.attributes(), Depth::Top).map(|()| binary)
+}
+
+fn take_place(options: &Options) -> Result<()> {
+    // The OOM killer should take a shim just before containerd.
+    const SCORE: &str = "/proc/self/oom_score_adj";
+    let score = fs::read_to_string(SCORE)?.trim().parse::<i32>().unwrap_or(0);
+    fs::write(SCORE, (score + 1).min(1000).to_string()).context("set the shim's OOM score")?;
+
+    if env::var_os("SCHED_CORE").is_some_and(|value| !value.is_empty()) {
+        sys::process::create_core_scheduling_cookie().context("enable core scheduling")?;
+    }
+    let name = &options.shim_cgroup;
+    if !name.is_empty() {
+        let enter = || {
+            Cgroup::locate(&CgroupPath::Absolute(name.trim_start_matches('/').into()))?
+                .enter_existing()
+        };
+        enter().context(format_args!("ShimCgroup {name:?}"))?;
+    }
+    Ok(())
+}
+
+fn check_kernel(release: &str) -> Result<()> {
+    let mut numbers =
+        release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().ok());
+    let version = numbers.next().flatten().zip(numbers.next().flatten());
+    if version.is_some_and(|version| version < OLDEST_KERNEL) {
+        fail!(
+            "Linux {}.{} or newer is needed, and this is {release}",
+            OLDEST_KERNEL.0,
+            OLDEST_KERNEL.1
+        );
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::check_kernel;
+
+    #[test]
+    fn an_old_kernel_is_named() {
+        for release in ["5.14.0-70.el9.x86_64", "6.1.0-59-amd64", "10.0"] {
+            assert!(check_kernel(release).is_ok(), "{release}");
+        }
+        let error = check_kernel("5.4.0-200-generic").unwrap_err();
+        assert_eq!(
+            error.to_string(),
+            "Linux 5.14 or newer is needed, and this is 5.4.0-200-generic"
+        );
+    }
+}

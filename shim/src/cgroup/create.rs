@@ -1,0 +1,119 @@
+//! Making a cgroup, and getting a process into it.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use nix::errno::Errno;
+use nix::unistd::Pid;
+use runtime_spec::resources::{Version, Write};
+
+use super::{Cgroup, Directory, memberships, systemd, write};
+use crate::child::Child;
+use crate::error::{Context, Error, Kind, Result, Tolerate, fail};
+
+impl Cgroup {
+    /// A teardown kills whatever is in the cgroup, so it must never name someone else's.
+    pub fn check_unused(&self) -> Result<()> {
+        match self.pids().len() {
+            0 => Ok(()),
+            count => {
+                let path = self.directories().next().map(|directory| &directory.path);
+                let path = path.map_or(Path::new(""), |path| path);
+                let message = format_args!("cgroup {path:?} already holds {count} process(es)");
+                Err(Error::new(Kind::Exists, message))
+            }
+        }
+    }
+
+    /// systemd keeps no scope without a process. Under it, this returns a placeholder that must
+    /// live until the container has entered. `limits` are not applied yet.
+    pub fn create(&self, limits: &[Write]) -> Result<Option<Child>> {
+        let placeholder =
+            self.unit.as_ref().map(|unit| systemd::start(unit, self.version(), limits));
+        let placeholder = placeholder.transpose()?;
+        for directory in self.directories() {
+            let path = &directory.path;
+            fs::create_dir_all(path).context(format_args!("create cgroup {path:?}"))?;
+            if directory.has("cpuset") {
+                inherit_cpuset(path).context(format_args!("set up cgroup {path:?}"))?;
+            } else if self.version() == Version::V2 {
+                directory.enable_controllers();
+            }
+        }
+        Ok(placeholder)
+    }
+
+    /// For `CLONE_INTO_CGROUP`.
+    pub fn open_unified(&self) -> Result<Option<OwnedFd>> {
+        self.unified.as_ref().map(|directory| open(&directory.path)).transpose()
+    }
+
+    /// Where `init` has moved to. A workload that enables controllers in its cgroup, as systemd
+    /// does, makes that cgroup unfit for processes.
+    pub fn open_unified_of(&self, init: Pid) -> Result<OwnedFd> {
+        let own = memberships(&init.to_string())?.into_iter().find(|(names, _)| names.is_empty());
+        if let Some((top, (_, own))) = self.unified.as_ref().zip(own) {
+            let path = top.mount.join(own.strip_prefix("/").unwrap_or(&own));
+            if path.starts_with(&top.path) {
+                return open(&path);
+            }
+        }
+        fail!("the container's init has left its cgroup")
+    }
+
+    /// Moves the calling thread. Through `tasks` that takes no global lock, and so no RCU grace
+    /// period, which `cgroup.procs` does.
+    pub fn enter_v1(&self) -> Result<()> {
+        self.v1.iter().try_for_each(|Directory { path, .. }| {
+            write(&path.join("tasks"), "0").context(format_args!("enter cgroup {path:?}"))
+        })
+    }
+
+    /// Moves the calling process into a cgroup that someone else has made.
+    pub fn enter_existing(&self) -> Result<()> {
+        let mut entered = false;
+        for Directory { path, .. } in self.directories() {
+            let moved = write(&path.join("cgroup.procs"), "0").tolerate(Errno::ENOENT);
+            entered |= moved.context(format_args!("enter cgroup {path:?}"))?.is_some();
+        }
+        if entered { Ok(()) } else { fail!("no such cgroup") }
+    }
+}
+
+impl Directory {
+    /// Hands every controller down from the root. One that cannot be had is not an error here:
+    /// a limit that needs it fails by name.
+    fn enable_controllers(&self) {
+        let available = |path: &Path| fs::read_to_string(path.join("cgroup.controllers"));
+        let all = available(&self.mount).unwrap_or_default();
+        let own = available(&self.path).unwrap_or_default();
+        let ancestors = self.path.ancestors().skip(1).take_while(|a| a.starts_with(&self.mount));
+        let ancestors: Vec<_> = ancestors.collect();
+        for missing in all.split_whitespace().filter(|c| !own.split_whitespace().any(|o| o == *c)) {
+            for ancestor in ancestors.iter().rev() {
+                let _ = write(&ancestor.join("cgroup.subtree_control"), &format!("+{missing}"));
+            }
+        }
+    }
+}
+
+/// A new v1 cpuset has no CPUs and no memory, and takes no process until it is given some.
+fn inherit_cpuset(path: &Path) -> io::Result<()> {
+    fn inherit(path: &Path, file: &str) -> io::Result<String> {
+        let own = fs::read_to_string(path.join(file))?;
+        match path.parent().filter(|_| own.trim().is_empty()) {
+            None => Ok(own),
+            Some(parent) => {
+                let inherited = inherit(parent, file)?;
+                write(&path.join(file), &inherited).map(|()| inherited)
+            }
+        }
+    }
+    inherit(path, "cpuset.cpus").and(inherit(path, "cpuset.mems")).map(drop)
+}
+
+fn open(path: &Path) -> Result<OwnedFd> {
+    File::open(path).map(OwnedFd::from).context(format_args!("open cgroup {path:?}"))
+}

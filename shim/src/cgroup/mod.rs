@@ -1,0 +1,151 @@
+//! A container's cgroup: one directory on v2, one in each hierarchy on v1.
+
+mod create;
+mod freezer;
+mod kill;
+mod limits;
+pub mod oom;
+mod systemd;
+mod unit_properties;
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use cgroups_rs::fs::hierarchies;
+use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
+use runtime_spec::cgroup_path::CgroupPath;
+use runtime_spec::resources::Version;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Context, Error, Result, fail};
+
+pub const ROOT: &str = "/sys/fs/cgroup";
+
+/// Only names: it can be made, and written to a record, before anything exists.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Cgroup {
+    /// The cgroup v2 directory. On a hybrid host it holds the processes but no limits.
+    unified: Option<Directory>,
+    v1: Vec<Directory>,
+    /// The scope that systemd keeps for it.
+    unit: Option<Unit>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Directory {
+    /// Such as `cpu,cpuacct`. Empty on v2.
+    pub controllers: String,
+    /// Where the hierarchy is mounted.
+    pub mount: PathBuf,
+    pub path: PathBuf,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+struct Unit {
+    name: String,
+    slice: String,
+}
+
+impl Cgroup {
+    pub fn locate(path: &CgroupPath) -> Result<Self> {
+        let (below, unit) = match path {
+            CgroupPath::Absolute(below) | CgroupPath::Relative(below) => (below.clone(), None),
+            CgroupPath::Systemd { slice, unit } => {
+                let unit = Unit { name: unit.clone(), slice: slice.clone() };
+                (systemd::directory(&unit)?, Some(unit))
+            }
+        };
+        let relative = matches!(path, CgroupPath::Relative(_));
+        let mut cgroup = Self { unified: None, v1: Vec::new(), unit };
+        let pure_v2 = hierarchies::is_cgroup2_unified_mode();
+        let v1_mounts = if pure_v2 { Vec::new() } else { hierarchies::mountinfo_self() };
+
+        for (controllers, own) in memberships("self")? {
+            let directory = |mount: &Path, own: &Path| {
+                let start =
+                    own.strip_prefix("/").ok().filter(|_| relative).unwrap_or(Path::new(""));
+                let path = mount.join(start).join(&below);
+                Directory { controllers: controllers.clone(), mount: mount.into(), path }
+            };
+            let first = controllers.split(',').next().unwrap_or_default();
+            if controllers.is_empty() {
+                let mount = if pure_v2 { ROOT.into() } else { Path::new(ROOT).join("unified") };
+                if statfs(&mount).is_ok_and(|fs| fs.filesystem_type() == CGROUP2_SUPER_MAGIC) {
+                    // A cgroup with processes can have no limited children, so use its parent.
+                    cgroup.unified = Some(directory(&mount, own.parent().unwrap_or(&own)));
+                }
+            } else if let Some(found) = v1_mounts.iter().rfind(|mount| {
+                mount.mount_point.parent() == Some(Path::new(ROOT))
+                    && mount.super_opts.iter().any(|option| option == first)
+            }) {
+                let own = own.strip_prefix(&found.mount_root).unwrap_or(&own);
+                cgroup.v1.push(directory(&found.mount_point, &Path::new("/").join(own)));
+            }
+        }
+        if !pure_v2 && cgroup.directory("devices").is_err() {
+            fail!("{ROOT} holds neither cgroup v2 nor the devices controller of cgroup v1");
+        }
+        Ok(cgroup)
+    }
+
+    pub fn version(&self) -> Version {
+        if self.v1.is_empty() { Version::V2 } else { Version::V1 }
+    }
+
+    pub fn directories(&self) -> impl Iterator<Item = &Directory> {
+        self.unified.iter().chain(&self.v1)
+    }
+
+    /// The directory that holds a controller's files.
+    pub fn directory(&self, controller: &str) -> Result<&Path> {
+        let found = match self.version() {
+            Version::V1 => self.v1.iter().find(|directory| directory.has(controller)),
+            Version::V2 => self.unified.as_ref(),
+        };
+        let missing = || Error::failed(format_args!("this host has no {controller} cgroup"));
+        found.map(|directory| directory.path.as_path()).ok_or_else(missing)
+    }
+
+    /// Reads a file such as `memory.stat`. It is empty if this host lacks it.
+    pub fn read(&self, file: &str) -> String {
+        let directory = self.directory(file.split('.').next().unwrap_or_default());
+        directory.ok().and_then(|dir| fs::read_to_string(dir.join(file)).ok()).unwrap_or_default()
+    }
+}
+
+impl Directory {
+    fn has(&self, controller: &str) -> bool {
+        self.controllers.split(',').any(|name| name == controller)
+    }
+}
+
+/// The controllers and path of each cgroup that a process is in.
+fn memberships(pid: &str) -> Result<Vec<(String, PathBuf)>> {
+    let text = fs::read_to_string(format!("/proc/{pid}/cgroup")).context("read the cgroup list")?;
+    let entries = text.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+    Ok(entries.map(|(controllers, path)| (controllers.to_owned(), path.into())).collect())
+}
+
+/// The number after `key` in a file of `key value` lines.
+pub fn keyed(text: &str, key: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
+}
+
+/// Unlike `fs::write` it never creates, so that a missing file is reported as missing.
+fn write(path: &Path, value: &str) -> io::Result<()> {
+    File::options().write(true).open(path)?.write_all(value.as_bytes())
+}
+
+/// A cgroup and all below it, parents first. The workload may be removing some of them.
+fn tree(top: &Path) -> Vec<PathBuf> {
+    let mut found = vec![top.to_owned()];
+    let mut next = 0;
+    while let Some(directory) = found.get(next) {
+        let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+        let children = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        found.extend(children.map(|entry| entry.path()));
+        next += 1;
+    }
+    found
+}

@@ -1,0 +1,191 @@
+//! The one way that work happens in a child process.
+//!
+//! The shim has one thread, which must never block, and a heap that must stay small. Whatever can
+//! hang or needs much memory runs in a child instead: a child can be killed or left behind.
+
+mod channel;
+
+use std::ffi::CStr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+pub use channel::{Channel, send_with_fds};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::prctl;
+use nix::sys::signal::{SIGKILL, Signal, kill};
+use nix::unistd::{self, Pid};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::io::Interest;
+
+use crate::error::{Context, Error, Result, fail};
+use crate::sys;
+use crate::sys::pidfd::Pidfd;
+use crate::sys::process::{self, ForkOptions, Forked};
+
+/// A child yet to be started. It gets default signals, a session of its own, the standard streams,
+/// a [`Channel`] to its parent, and no other descriptor that is not named here.
+pub struct Helper<'a> {
+    name: &'static CStr,
+    keep: Vec<BorrowedFd<'a>>,
+    cgroup: Option<BorrowedFd<'a>>,
+    on_parent_death: Option<Signal>,
+}
+
+/// A running helper. Dropping it kills the helper and whatever it started in its process group.
+pub struct Child {
+    name: &'static CStr,
+    process: KillOnDrop,
+    pub channel: Channel,
+}
+
+impl<'a> Helper<'a> {
+    /// `name` shows in `ps` and in errors.
+    pub fn new(name: &'static CStr) -> Self {
+        Self { name, keep: Vec::new(), cgroup: None, on_parent_death: Some(SIGKILL) }
+    }
+
+    pub fn keep(mut self, fds: impl IntoIterator<Item = BorrowedFd<'a>>) -> Self {
+        self.keep.extend(fds);
+        self
+    }
+
+    pub fn in_cgroup(self, cgroup: Option<BorrowedFd<'a>>) -> Self {
+        Self { cgroup, ..self }
+    }
+
+    pub fn on_parent_death(self, on_parent_death: Option<Signal>) -> Self {
+        Self { on_parent_death, ..self }
+    }
+
+    /// Starts `work`. If it fails, its error is the next thing that the parent receives.
+    pub fn spawn(self, work: impl Fn(&Forked, &Channel) -> Result<()>) -> nix::Result<Child> {
+        let (ours, theirs) = Channel::pair()?;
+        let parent = unistd::getpid();
+        let options = ForkOptions { cgroup: self.cgroup, sibling: false };
+        let process = process::fork(options, &|forked| {
+            if let Err(error) =
+                self.set_up(forked, &theirs, parent).and_then(|()| work(forked, &theirs))
+            {
+                theirs.send_error(error);
+                if unistd::getpgrp() == unistd::getpid() {
+                    // Takes along what the failed work left running, such as a hook's children.
+                    let _ = kill(Pid::from_raw(0), SIGKILL);
+                }
+                return 1;
+            }
+            0
+        })?;
+        Ok(Child { name: self.name, process: KillOnDrop(Some(process)), channel: ours })
+    }
+
+    /// Starts `work`, whose result is its one answer.
+    pub fn call<T: Serialize>(self, work: impl Fn() -> Result<T>) -> Result<Child> {
+        self.spawn(|_, channel| channel.send(&work()?, &[])).context("fork")
+    }
+
+    fn set_up(&self, forked: &Forked, channel: &Channel, parent: Pid) -> Result<()> {
+        forked.close_all_except(&[&self.keep[..], &[channel.as_fd()]].concat())?;
+        unistd::setsid()?;
+        prctl::set_name(self.name)?;
+        prctl::set_pdeathsig(self.on_parent_death)?;
+        if self.on_parent_death.is_some() && unistd::getppid() != parent {
+            fail!("the parent is gone");
+        }
+        Ok(forked.reset_signals()?)
+    }
+}
+
+impl Child {
+    pub fn process(&self) -> &Pidfd {
+        self.process.get()
+    }
+
+    /// Waits for the next message without blocking the thread.
+    pub async fn receive<T: DeserializeOwned>(&self, limit: Duration) -> Result<(T, Vec<OwnedFd>)> {
+        let waited = tokio::time::timeout(limit, readable(self.channel.as_fd())).await;
+        self.take_message(waited.ok().transpose()?.is_some(), limit)
+    }
+
+    /// The same for a caller that may block: a helper, or a command.
+    pub fn receive_blocking<T: DeserializeOwned>(
+        &self,
+        limit: Duration,
+    ) -> Result<(T, Vec<OwnedFd>)> {
+        self.take_message(readable_within(self.channel.as_fd(), limit)?, limit)
+    }
+
+    /// Waits for the last message, and leaves the helper to end by itself.
+    pub async fn answer<T: DeserializeOwned>(self, limit: Duration) -> Result<T> {
+        let (answer, _) = self.receive(limit).await?;
+        self.release();
+        Ok(answer)
+    }
+
+    /// The same for a caller that may block. It has no reaper, so the helper is reaped here.
+    pub fn answer_blocking<T: DeserializeOwned>(self, limit: Duration) -> Result<T> {
+        let (answer, _) = self.receive_blocking(limit)?;
+        self.release().0.reap()?;
+        Ok(answer)
+    }
+
+    /// Lets the process live on.
+    pub fn release(self) -> (Pidfd, Channel) {
+        (self.process.disarm(), self.channel)
+    }
+
+    fn take_message<T: DeserializeOwned>(
+        &self,
+        ready: bool,
+        limit: Duration,
+    ) -> Result<(T, Vec<OwnedFd>)> {
+        let name = self.name.to_string_lossy();
+        if !ready {
+            fail!("{name} did not finish within {:.1} s", limit.as_secs_f32());
+        }
+        self.channel.receive()?.ok_or_else(|| Error::failed(format_args!("{name} was killed")))
+    }
+}
+
+/// A child process that must not outlive this value by accident.
+pub struct KillOnDrop(Option<Pidfd>);
+
+#[allow(clippy::expect_used, reason = "only `disarm` empties it, and that consumes it")]
+impl KillOnDrop {
+    pub fn new(process: Pidfd) -> Self {
+        Self(Some(process))
+    }
+
+    pub fn get(&self) -> &Pidfd {
+        self.0.as_ref().expect("armed")
+    }
+
+    pub fn disarm(mut self) -> Pidfd {
+        self.0.take().expect("armed")
+    }
+}
+
+impl Drop for KillOnDrop {
+    fn drop(&mut self) {
+        self.0.iter().for_each(Pidfd::kill_group);
+    }
+}
+
+/// Waits until a channel has a message, or the process behind a pidfd has ended.
+pub async fn readable(fd: BorrowedFd<'_>) -> Result<()> {
+    sys::io::watch(fd.try_clone_to_owned()?, Interest::READABLE)?.readable().await?.retain_ready();
+    Ok(())
+}
+
+/// The same for a caller that may block. Returns false once `limit` has passed.
+pub fn readable_within(fd: BorrowedFd, limit: Duration) -> Result<bool> {
+    let start = Instant::now();
+    loop {
+        let left = limit.saturating_sub(start.elapsed()).try_into().unwrap_or(PollTimeout::MAX);
+        match poll(&mut [PollFd::new(fd, PollFlags::POLLIN)], left) {
+            Err(Errno::EINTR) => {}
+            ready => return Ok(ready? > 0),
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! The short-lived process that leaves the host and forks the container's process.
+//!
+//! No container can see it, so it does everything that needs the host's privileges or descriptors.
+
+use std::fs;
+use std::os::fd::AsFd;
+
+use nix::sys::prctl;
+use nix::unistd;
+use runtime_spec::tuning::BitSet;
+
+use super::procfs::Procfs;
+use super::{Launch, Request, Role, inside, labels, namespaces, streams};
+use crate::child::Channel;
+use crate::error::{Context, Result};
+use crate::sys::process::{self, ForkOptions, Forked};
+
+pub(super) fn run(launch: &Launch, forked: &Forked, builder: &Channel) -> Result<()> {
+    // Standard error is about to be the container's.
+    log::set_max_level(log::LevelFilter::Off);
+    streams::connect_pipes(launch.streams)?;
+    // Before any namespace: a new cgroup namespace is rooted wherever its maker is.
+    launch.container.cgroup.enter_v1()?;
+    set_affinity(launch)?;
+    if let Some(score) = launch.process.oom_score_adj {
+        let written = fs::write("/proc/self/oom_score_adj", score.to_string());
+        written.context(format_args!("set process.oomScoreAdj to {score}"))?;
+    }
+    raise_hard_limits(launch)?;
+    unistd::setgroups(&[]).context("drop the supplementary groups")?;
+    // Inherited by the process, and the only thing between a neighbour and its memory.
+    prctl::set_dumpable(false)?;
+
+    match launch.role {
+        Role::Init { procfs, .. } => {
+            namespaces::enter_planned(launch.plan, builder)?;
+            forked.close_all_except(&[builder.as_fd(), procfs.as_fd()])?;
+        }
+        Role::Exec { init } => {
+            // Labels wait for the next execve, so they are set while /proc can still be trusted.
+            labels::set_for_exec(launch.process, &Procfs::host()?)?;
+            namespaces::enter_those_of(init, launch.plan, builder)?;
+            forked.close_all_except(&[builder.as_fd()])?;
+        }
+    }
+
+    let process = process::fork(ForkOptions { cgroup: None, sibling: true }, &|forked| {
+        let Err(error) = inside::run(launch, forked, builder);
+        builder.send_error(error);
+        1
+    })
+    .context("fork into the container")?;
+    builder.send(&Request::Forked(process.pid.as_raw()), &[process.as_fd()])
+}
+
+/// By default every CPU, or a pinned containerd would pin its containers. The cpuset still applies.
+fn set_affinity(launch: &Launch) -> Result<()> {
+    let affinity = &launch.process.affinity;
+    match launch.role {
+        Role::Exec { .. } if affinity.is_set() => {
+            affinity.r#final.iter().try_for_each(process::set_affinity)
+        }
+        _ => process::set_affinity(&BitSet::full()),
+    }
+    .context("set the CPU affinity")
+}
+
+/// Only the host's root may raise a hard limit. Lowering waits, as a low one could break the set-up.
+fn raise_hard_limits(launch: &Launch) -> Result<()> {
+    for limit in &launch.process.rlimits {
+        let [soft, hard] = process::rlimit(limit.resource, None)?;
+        if limit.hard > hard {
+            process::rlimit(limit.resource, Some([soft, limit.hard]))
+                .context(format_args!("raise {} to {}", limit.name, limit.hard))?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,201 @@
+//! From a plan to a process that is fully confined and parked just before `execve`.
+//!
+//! Three processes take part. The *builder* calls [`create`] or [`exec`]; it is a helper of the
+//! shim, may block, and keeps the host's privileges. It forks the *entrant*, which enters the
+//! cgroup and the namespaces, and forks the *process* itself, because PID and time namespaces take
+//! in only children. Whatever the other two may not do, they ask of the builder.
+
+mod builder;
+mod confine;
+mod entrant;
+pub mod hooks;
+mod idmap;
+mod inside;
+mod labels;
+mod namespaces;
+mod network;
+mod procfs;
+mod program;
+mod root;
+mod rootfs;
+mod seccomp;
+pub mod snapshot;
+mod streams;
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use nix::unistd::Pid;
+use runtime_spec::Plan;
+use runtime_spec::hooks::{State, Status};
+use runtime_spec::process::Process;
+use runtime_spec::resources::Write;
+use serde::{Deserialize, Serialize};
+
+use crate::cgroup::Cgroup;
+use crate::child::{Channel, KillOnDrop};
+use crate::error::{Error, Result};
+use crate::sys::pidfd::Pidfd;
+
+pub struct Container<'a> {
+    pub id: &'a str,
+    pub bundle: &'a Path,
+    pub plan: &'a Plan,
+    pub cgroup: &'a Cgroup,
+    pub options: Options,
+}
+
+/// The runtime options that concern the engine.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Options {
+    pub no_pivot_root: bool,
+    pub no_new_keyring: bool,
+    /// The host's ids for the owner of the pipes. Zero means the container's root.
+    pub io_uid: u32,
+    pub io_gid: u32,
+}
+
+#[derive(Clone, Copy)]
+pub enum Streams<'a> {
+    /// Standard input, output and error. One that is absent becomes `/dev/null`.
+    Pipes([Option<BorrowedFd<'a>>; 3]),
+    Terminal,
+}
+
+/// A process that runs its program when a message arrives on `start`. The channel then closes, or
+/// carries an error. Dropping this kills the process.
+pub struct Parked {
+    pub process: KillOnDrop,
+    pub start: Channel,
+    /// The master of its terminal.
+    pub console: Option<OwnedFd>,
+}
+
+/// Builds the container around its init. `limits` are the plan's resources for this host.
+pub fn create(container: &Container, limits: &[Write], streams: Streams) -> Result<Parked> {
+    let role = Role::Init { limits, procfs: &procfs::Procfs::private()? };
+    builder::build(&Launch::new(container, &container.plan.process, role, streams)?)
+}
+
+/// Adds a process to the container whose init is `init`.
+pub fn exec(
+    container: &Container,
+    init: &Pidfd,
+    process: &Process,
+    streams: Streams,
+) -> Result<Parked> {
+    builder::build(&Launch::new(container, process, Role::Exec { init }, streams)?)
+}
+
+/// Everything that the three processes share.
+struct Launch<'a> {
+    container: &'a Container<'a>,
+    plan: &'a Plan,
+    process: &'a Process,
+    role: Role<'a>,
+    streams: Streams<'a>,
+    seccomp: Option<seccomp::Program>,
+}
+
+#[derive(Clone, Copy)]
+enum Role<'a> {
+    Init { limits: &'a [Write], procfs: &'a procfs::Procfs },
+    Exec { init: &'a Pidfd },
+}
+
+/// What the entrant and the process tell the builder. Each waits for its answer.
+#[derive(Debug, Serialize, Deserialize)]
+enum Request {
+    /// The user namespace is entered, and needs its maps written or checked.
+    MapIds,
+    SetTimeOffsets,
+    /// With the process's pidfd. The answer, its pid on the host, goes to the process.
+    Forked(i32),
+    /// For the plan's mount with this index. The answer carries the mount.
+    OpenSource(usize),
+    /// Time for limits, network devices and the runtime's hooks.
+    Mounted,
+    /// With the terminal's master.
+    Console,
+    /// The process's descriptor with this number is its seccomp listener.
+    Listening(i32),
+    /// The answer to this one is the start.
+    Parked,
+}
+
+impl<'a> Launch<'a> {
+    fn new(
+        container: &'a Container,
+        process: &'a Process,
+        role: Role<'a>,
+        streams: Streams<'a>,
+    ) -> Result<Self> {
+        let plan = container.plan;
+        labels::check_available(plan, process)?;
+        if let Some(capabilities) = process.capabilities.as_ref().filter(|c| !c.unknown.is_empty())
+        {
+            log::warn!(
+                "{}: ignoring unknown capabilities {:?}",
+                container.id,
+                capabilities.unknown
+            );
+        }
+        let seccomp = plan.seccomp.as_ref().map(seccomp::Program::new).transpose()?;
+        Ok(Self { container, plan, process, role, streams, seccomp })
+    }
+}
+
+impl Container<'_> {
+    /// What a hook is told.
+    pub fn state(&self, status: Status, pid: Option<Pid>) -> State {
+        State {
+            oci_version: runtime_spec::OCI_VERSION.to_owned(),
+            id: self.id.to_owned(),
+            status,
+            pid: pid.map(Pid::as_raw),
+            bundle: self.bundle.to_owned(),
+            annotations: self.plan.annotations.clone(),
+        }
+    }
+}
+
+impl<'a> Streams<'a> {
+    pub fn fds(self) -> impl Iterator<Item = BorrowedFd<'a>> {
+        let pipes = if let Self::Pipes(pipes) = self { pipes } else { [None; 3] };
+        pipes.into_iter().flatten()
+    }
+}
+
+impl Parked {
+    /// Passes the process from the builder to the shim, with a note.
+    pub fn hand_over(self, shim: &Channel, note: impl Serialize) -> Result<()> {
+        let process = self.process.get();
+        let mut fds = vec![process.as_fd(), self.start.as_fd()];
+        fds.extend(self.console.as_ref().map(AsFd::as_fd));
+        shim.send(&(process.pid.as_raw(), note), &fds)?;
+        self.process.disarm();
+        Ok(())
+    }
+
+    /// The shim's side of [`Self::hand_over`].
+    pub fn take_over<T>(((pid, note), fds): ((i32, T), Vec<OwnedFd>)) -> Result<(Self, T)> {
+        let mut fds = fds.into_iter();
+        let (pidfd, start) = fds.next().zip(fds.next()).ok_or_else(missing_fd)?;
+        let process = KillOnDrop::new(Pidfd::from_parts(Pid::from_raw(pid), pidfd));
+        Ok((Self { process, start: Channel::from_fd(start), console: fds.next() }, note))
+    }
+}
+
+fn missing_fd() -> Error {
+    Error::failed("a message came without its file descriptor")
+}
+
+fn only_fd(fds: Vec<OwnedFd>) -> Result<OwnedFd> {
+    fds.into_iter().next().ok_or_else(missing_fd)
+}
+
+/// Asks the builder for something, and waits until it is done.
+fn ask(builder: &Channel, request: Request, fds: &[BorrowedFd]) -> Result<()> {
+    builder.send(&request, fds)?;
+    builder.await_signal()
+}

@@ -1,0 +1,81 @@
+//! Joining and making namespaces. This runs in the entrant.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+
+use nix::errno::Errno;
+use nix::sched::{CloneFlags, setns, unshare};
+use nix::sys::prctl;
+use nix::unistd::{self, Gid, Uid};
+use runtime_spec::Plan;
+use runtime_spec::namespaces::{Kind, clone_flag, name, proc_name};
+
+use super::{Request, ask};
+use crate::child::Channel;
+use crate::error::{Context, Result, fail};
+use crate::sys::pidfd::Pidfd;
+
+pub(super) fn enter_planned(plan: &Plan, builder: &Channel) -> Result<()> {
+    let namespaces = &plan.namespaces;
+    // All are opened first: after the first switch, the other paths may lead elsewhere.
+    let joined =
+        namespaces.joined.iter().map(|(kind, path)| Ok((*kind, path, open(plan, *kind, path)?)));
+    let mut joined = joined.collect::<Result<Vec<_>>>()?;
+    // The user namespace goes last, because the others may take the host's privileges to join.
+    joined.sort_by_key(|(kind, ..)| *kind == Kind::User);
+    for (kind, path, file) in joined {
+        let doing = format_args!("join the {} namespace {path:?}", name(kind));
+        match setns(file, flags([kind])) {
+            Err(Errno::EINVAL) => fail!("{doing}: it is no such namespace, or is the host's own"),
+            joined => joined.context(doing)?,
+        }
+    }
+
+    // Alone and first, so that it owns the other new ones.
+    if namespaces.creates(Kind::User) {
+        unshare(CloneFlags::CLONE_NEWUSER).context("create the user namespace")?;
+    }
+    if namespaces.has(Kind::User) {
+        become_mapped_root(builder)?;
+    }
+    let others = namespaces.created.iter().copied().filter(|kind| *kind != Kind::User);
+    unshare(flags(others)).context("create the namespaces")?;
+    if !namespaces.time_offsets.is_empty() {
+        ask(builder, Request::SetTimeOffsets, &[])?;
+    }
+    Ok(())
+}
+
+/// All in one step, and through a pidfd, so they cannot be a stranger's.
+pub(super) fn enter_those_of(init: &Pidfd, plan: &Plan, builder: &Channel) -> Result<()> {
+    setns(init, flags(plan.namespaces.all())).context("enter the container's namespaces")?;
+    if plan.namespaces.has(Kind::User) { become_mapped_root(builder) } else { Ok(()) }
+}
+
+fn open(plan: &Plan, kind: Kind, path: &Path) -> Result<File> {
+    let file =
+        File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path);
+    let file = file.context(format_args!("open the {} namespace {path:?}", name(kind)))?;
+    if let Some((_, field)) = plan.needs_private().find(|(needed, _)| *needed == kind) {
+        let (theirs, ours) =
+            (file.metadata()?, fs::metadata(format!("/proc/self/ns/{}", proc_name(kind)))?);
+        if (theirs.dev(), theirs.ino()) == (ours.dev(), ours.ino()) {
+            fail!("{field}: not allowed in the host's {} namespace", name(kind));
+        }
+    }
+    Ok(file)
+}
+
+fn become_mapped_root(builder: &Channel) -> Result<()> {
+    ask(builder, Request::MapIds, &[])?;
+    let (uid, gid) = (Uid::from_raw(0), Gid::from_raw(0));
+    unistd::setresgid(gid, gid, gid).context("become gid 0 in the user namespace")?;
+    unistd::setresuid(uid, uid, uid).context("become uid 0 in the user namespace")?;
+    // A change of ids resets it to the host's default.
+    Ok(prctl::set_dumpable(false)?)
+}
+
+fn flags(kinds: impl IntoIterator<Item = Kind>) -> CloneFlags {
+    kinds.into_iter().map(|kind| CloneFlags::from_bits_retain(clone_flag(kind))).collect()
+}

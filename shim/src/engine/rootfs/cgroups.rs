@@ -1,0 +1,62 @@
+//! The mount type `cgroup`, which means whatever the host has.
+
+use std::path::Path;
+
+use nix::errno::Errno;
+use nix::unistd;
+use runtime_spec::mount_options::{Depth, Flags, MountOptions};
+use runtime_spec::namespaces::Kind;
+use runtime_spec::resources::Version;
+
+use super::filesystem;
+use super::mounts::set_bind_flags;
+use crate::cgroup;
+use crate::engine::Launch;
+use crate::engine::root::{Make, Root};
+use crate::error::{Context, Result, Tolerate};
+use crate::sys::mount::Mount;
+
+/// The cgroup v2 hierarchy, or on v1 an empty tmpfs for [`fill`].
+pub(super) fn top(launch: &Launch, flags: Flags) -> Result<Mount> {
+    let (plan, cgroup) = (launch.plan, launch.container.cgroup);
+    if cgroup.version() == Version::V1 {
+        let options = MountOptions { flags: flags.writable(), ..MountOptions::new(&["mode=755"]) };
+        return filesystem::tmpfs(&options, plan.mount_label.as_deref());
+    }
+    // Mounting cgroup2 afresh from the host's cgroup namespace would reset the host's options.
+    if !plan.namespaces.has(Kind::Cgroup) {
+        return bind(Path::new(cgroup::ROOT), flags);
+    }
+    let options = MountOptions { flags, ..MountOptions::default() };
+    if plan.namespaces.creates(Kind::Cgroup) {
+        return filesystem::create("cgroup2", "cgroup", &options, None);
+    }
+    bind(cgroup.directory("cgroup")?, flags)
+}
+
+/// On v1, shows the container its own directory in each hierarchy.
+pub(super) fn fill(launch: &Launch, top: &Mount, flags: Flags) -> Result<()> {
+    let cgroup = launch.container.cgroup;
+    if cgroup.version() == Version::V2 {
+        return Ok(());
+    }
+    let root = Root::new(top.0.try_clone()?);
+    for directory in cgroup.directories() {
+        let name = Path::new(directory.mount.file_name().unwrap_or_default());
+        let target = root.make(name, Make::Directory)?;
+        bind(&directory.path, flags)
+            .and_then(|mount| Ok(mount.attach(target)?))
+            .context(name.display())?;
+        // "cpu" leads to "cpu,cpuacct".
+        for controller in name.to_string_lossy().split(',') {
+            unistd::symlinkat(name, top, controller).tolerate(Errno::EEXIST)?;
+        }
+    }
+    Ok(top.set_attributes(flags.attributes(), Depth::Top)?)
+}
+
+fn bind(source: &Path, flags: Flags) -> Result<Mount> {
+    let mount = Mount::bind(source, Depth::Top)?;
+    set_bind_flags(&mount, flags)?;
+    Ok(mount)
+}

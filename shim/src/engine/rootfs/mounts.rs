@@ -1,0 +1,158 @@
+//! The spec's mounts. Each is finished while it is still detached, then attached to a descriptor.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use nix::sys::stat;
+use runtime_spec::mount_options::{Depth, Flags, MountOptions};
+use runtime_spec::mounts::{self, Bind, Source};
+use runtime_spec::namespaces::Kind;
+
+use super::{Rootfs, cgroups, copy_up, filesystem};
+use crate::child::Channel;
+use crate::engine::root::{Make, Root};
+use crate::engine::{Request, only_fd};
+use crate::error::{Context, Result, Tolerate, fail};
+use crate::sys::mount::Mount;
+use crate::sys::security;
+
+impl Rootfs<'_> {
+    pub(super) fn mount(
+        &mut self,
+        index: usize,
+        planned: &mounts::Mount,
+        builder: &Channel,
+    ) -> Result<()> {
+        let (mounted, what) = match &planned.source {
+            Source::Bind(bind) => (self.bind(index, planned, bind, builder), bind.path.as_path()),
+            Source::Cgroups => (self.cgroups(planned), Path::new("cgroup")),
+            Source::Filesystem { kind, device } => {
+                (self.filesystem(planned, kind, device), kind.as_ref())
+            }
+        };
+        let finished = mounted.and_then(|mount| self.finish(planned, mount));
+        finished.context(format_args!("mount {what:?} on {:?}", planned.destination))
+    }
+
+    fn bind(
+        &mut self,
+        index: usize,
+        planned: &mounts::Mount,
+        bind: &Bind,
+        builder: &Channel,
+    ) -> Result<Mount> {
+        // A mapped root can neither idmap a mount nor get through the host's private directories.
+        let mount = if bind.idmap.is_some() || self.launch.plan.namespaces.has(Kind::User) {
+            builder.send(&Request::OpenSource(index), &[])?;
+            Mount(only_fd(builder.expect::<()>()?.1)?)
+        } else {
+            Mount::bind(&bind.path, bind.depth)?
+        };
+        set_bind_flags(&mount, first_flags(planned))?;
+        let target = self.root.make(&planned.destination, Make::like(&mount)?)?;
+        self.attach(mount, target)
+    }
+
+    fn cgroups(&mut self, planned: &mounts::Mount) -> Result<Mount> {
+        let target = self.root.make(&planned.destination, Make::Directory)?;
+        let mount = self.attach(cgroups::top(self.launch, planned.options.flags)?, target)?;
+        cgroups::fill(self.launch, &mount, planned.options.flags)?;
+        Ok(mount)
+    }
+
+    fn filesystem(&mut self, planned: &mounts::Mount, kind: &str, device: &str) -> Result<Mount> {
+        let destination = &planned.destination;
+        let mut options = MountOptions { flags: first_flags(planned), ..planned.options.clone() };
+        if matches!(kind, "proc" | "sysfs")
+            && matches!(self.root.find_literally(destination), Err(Errno::ELOOP))
+        {
+            // An image could otherwise send it elsewhere, and leave files of its own in its place.
+            fail!("the path is a symlink, and must be an ordinary directory");
+        }
+        let covered = self.root.find(destination).tolerate(Errno::ENOENT)?;
+        if let Some(covered) =
+            covered.as_ref().filter(|_| kind == "tmpfs" && options.value("mode").is_none())
+        {
+            options.data.push(format!("mode={:o}", stat::fstat(covered)?.st_mode & 0o7777));
+        }
+        let target = covered.map_or_else(|| self.root.make(destination, Make::Directory), Ok)?;
+
+        let label = self.launch.plan.mount_label.as_deref();
+        let mount = filesystem::create(kind, device, &options, label)?;
+        if options.copy_up {
+            copy_up::copy(&target, &mount).context("tmpcopyup")?;
+        }
+        if let Some(label) = label.filter(|_| kind == "mqueue") {
+            let top = nix::fcntl::openat(&mount, ".", OFlag::O_CLOEXEC, stat::Mode::empty())?;
+            security::set_selinux_label(top, label)
+                .tolerate(Errno::EOPNOTSUPP)
+                .context("label it")?;
+        }
+        self.attach(mount, target)
+    }
+
+    fn attach(&mut self, mount: Mount, target: OwnedFd) -> Result<Mount> {
+        let (root_path, target_path) =
+            (self.procfs.path_of(&self.root)?, self.procfs.path_of(&target)?);
+        let Ok(inside) = target_path.strip_prefix(root_path).map(|path| Path::new("/").join(path))
+        else {
+            fail!("the target has been moved out of the rootfs");
+        };
+        let is_procfs = || {
+            nix::sys::statfs::fstatfs(&mount)
+                .is_ok_and(|fs| fs.filesystem_type() == nix::sys::statfs::PROC_SUPER_MAGIC)
+                && stat::fstat(&mount).is_ok_and(|top| top.st_ino == PROC_ROOT_INODE)
+        };
+        if !mounts::may_cover(&inside, inside == Path::new("/proc") && is_procfs()) {
+            fail!("it cannot be mounted because {inside:?} is inside /proc");
+        }
+        if Make::like(&mount)? != Make::like(&target)? {
+            // Docker knows this phrase.
+            fail!("not a directory: one of source and target is a directory and the other is not");
+        }
+        mount.attach(target)?;
+        if inside == Path::new("/") {
+            self.root = Root::new(mount.as_fd().try_clone_to_owned()?);
+        }
+        Ok(mount)
+    }
+
+    /// Propagation is set last, because attaching a mount changes it.
+    fn finish(&mut self, planned: &mounts::Mount, mount: Mount) -> Result<()> {
+        let options = &planned.options;
+        options
+            .propagation
+            .iter()
+            .try_for_each(|propagation| mount.set_propagation(*propagation))?;
+        let recursive = options.recursive_flags.attributes();
+        mount.set_attributes(recursive, Depth::Recursive).context("apply the recursive options")?;
+        if first_flags(planned) != options.flags {
+            self.read_only_later.push(mount);
+        }
+        Ok(())
+    }
+}
+
+const PROC_ROOT_INODE: u64 = 1;
+
+/// Nodes, nested mount points and the console are still to be made in a tmpfs and in `/dev`.
+fn first_flags(planned: &mounts::Mount) -> Flags {
+    let flags = planned.options.flags;
+    let is_filled_later = planned.is("tmpfs") || planned.destination == Path::new("/dev");
+    if is_filled_later { flags.writable() } else { flags }
+}
+
+/// With no flag given a bind keeps its source's. With any, it has only those given, as in runc.
+pub(super) fn set_bind_flags(mount: &Mount, flags: Flags) -> Result<()> {
+    if flags.is_empty() {
+        return Ok(());
+    }
+    match mount.set_attributes(flags.replacing().attributes(), Depth::Top) {
+        // A user namespace locks the source's flags on. They stay, unless one is refused by name.
+        Err(Errno::EPERM) => mount.set_attributes(flags.attributes(), Depth::Top),
+        set => set,
+    }
+    .context("set its flags")
+}

@@ -1,0 +1,162 @@
+//! Mounting the snapshot that containerd has prepared, on the host, and unmounting it.
+
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::mount::{MntFlags, MsFlags, umount2};
+use nix::unistd;
+use runtime_spec::id_map::{IdMap, IdMaps};
+use runtime_spec::mount_options::{Depth, Flags, MountOptions, Propagation};
+
+use super::idmap;
+use super::root::Root;
+use crate::error::{Context, Result, Tolerate, fail};
+use crate::sys::mount::{self, Mount};
+
+/// mount(2) takes one page of options, and silently cuts off the rest.
+const MAX_DATA: usize = 4095;
+
+#[derive(Debug, Clone)]
+pub struct SnapshotMount {
+    pub kind: String,
+    pub source: String,
+    /// Inside the rootfs. Usually empty.
+    pub target: String,
+    pub options: Vec<String>,
+}
+
+pub fn mount_all(mounts: &[SnapshotMount], rootfs: &Path) -> Result<()> {
+    mounts.iter().try_for_each(|mount| {
+        let SnapshotMount { kind, source, .. } = mount;
+        mount.mount(rootfs).context(format_args!("mount the rootfs ({kind} {source:?})"))
+    })
+}
+
+/// Unmounts all that is stacked on `rootfs`. What is busy is detached, and goes when its user does.
+pub fn unmount_all(rootfs: &Path) -> Result<()> {
+    loop {
+        match umount2(rootfs, MntFlags::UMOUNT_NOFOLLOW) {
+            Ok(()) => {}
+            Err(Errno::EINVAL | Errno::ENOENT) => return Ok(()),
+            Err(Errno::EBUSY) => {
+                log::warn!("{rootfs:?} is busy, so it is unmounted lazily");
+                umount2(rootfs, MntFlags::UMOUNT_NOFOLLOW | MntFlags::MNT_DETACH)?;
+            }
+            Err(errno) => return Err(errno.into()),
+        }
+    }
+}
+
+impl SnapshotMount {
+    fn mount(&self, rootfs: &Path) -> Result<()> {
+        if self.kind.starts_with("fuse.") || self.kind.starts_with("fuse3.") {
+            fail!("FUSE snapshots are not supported");
+        }
+        let mut options = MountOptions::new(&self.options);
+        let namespace =
+            take_id_maps(&mut options)?.as_ref().map(idmap::namespace_with).transpose()?;
+        // Looked up anew for each use, since each mount covers the last.
+        let target =
+            || Root::at(rootfs)?.find(&Path::new("/").join(&self.target)).context(&self.target);
+
+        if let Some(depth) = options.bind.or((self.kind == "bind").then_some(Depth::Top)) {
+            let source = Mount::bind(Path::new(&self.source), depth)?;
+            return attach(&source, options.flags, namespace.as_ref(), target()?);
+        }
+        let mut held = Vec::new();
+        let mut source = PathBuf::from(&self.source);
+        if options.take("loop").is_some() {
+            let direct_io = options.take("direct-io").is_some();
+            let (path, device) = attach_loop_device(&source, options.flags, direct_io)?;
+            held.push(device);
+            source = path;
+        }
+        let is_overlay = self.kind == "overlay";
+        if is_overlay && (namespace.is_some() || options.data.join(",").len() > MAX_DATA) {
+            held = name_layers_by_fd(&mut options, namespace.as_ref(), &target)?;
+        }
+        let data = options.data.join(",");
+        if data.len() > MAX_DATA {
+            fail!("its options are longer than the kernel's limit of {MAX_DATA} bytes");
+        }
+        let (flags, point) = (MsFlags::from_bits_retain(options.flags.on), target()?);
+        let point = format!("/proc/self/fd/{}", point.as_raw_fd());
+        nix::mount::mount(Some(&source), &*point, Some(&*self.kind), flags, Some(&*data))?;
+        drop(held);
+
+        if namespace.is_some() && !is_overlay {
+            let mapped = Mount::bind_fd(target()?, Depth::Top)?;
+            attach(&mapped, Flags::default(), namespace.as_ref(), target()?)?;
+        }
+        Ok(())
+    }
+}
+
+fn attach(mount: &Mount, flags: Flags, idmap: Option<&OwnedFd>, target: impl AsFd) -> Result<()> {
+    // As a peer of its source, unmounting it would unmount what is mounted below the source.
+    mount.set_propagation(Propagation::RSLAVE)?;
+    mount.set_attributes(Flags { off: 0, ..flags }.attributes(), Depth::Top)?;
+    if let Some(namespace) = idmap {
+        mount.set_idmap(namespace, Depth::Top).context("idmap")?;
+    }
+    Ok(mount.attach(target)?)
+}
+
+fn take_id_maps(options: &mut MountOptions) -> Result<Option<IdMaps>> {
+    let [uids, gids] = ["uidmap", "gidmap"].map(|key| options.take(key));
+    let Some((uids, gids)) = uids.zip(gids) else { return Ok(None) };
+    match IdMap::parse(&uids).zip(IdMap::parse(&gids)) {
+        Some((uids, gids)) => Ok(Some(IdMaps { uids, gids })),
+        None => fail!("uidmap {uids:?} or gidmap {gids:?} is not a list of container:host:size"),
+    }
+}
+
+/// Opens an overlay's lower layers and names each by its descriptor's number, which fits as many
+/// layers as the kernel allows into its page. This leaves the builder in `/proc/self/fd`.
+fn name_layers_by_fd(
+    options: &mut MountOptions,
+    idmap: Option<&OwnedFd>,
+    target: &dyn Fn() -> Result<OwnedFd>,
+) -> Result<Vec<OwnedFd>> {
+    let (mut layers, mut names) = (Vec::new(), Vec::new());
+    for path in options.take("lowerdir").unwrap_or_default().split(':') {
+        // "::" sets off the layers that hold only data.
+        if path.is_empty() {
+            names.push(String::new());
+            continue;
+        }
+        let mut layer = OwnedFd::from(File::open(path).context(format_args!("layer {path:?}"))?);
+        if idmap.is_some() {
+            // A layer must be attached somewhere. Under the overlay it needs no directory of its
+            // own, and goes with the same unmounting.
+            let mapped = Mount::bind_fd(&layer, Depth::Top)?;
+            attach(&mapped, Flags::READ_ONLY, idmap, target()?)?;
+            layer = mapped.0;
+        }
+        names.push(layer.as_raw_fd().to_string());
+        layers.push(layer);
+    }
+    options.data.push(format!("lowerdir={}", names.join(":")));
+    unistd::chdir("/proc/self/fd")?;
+    Ok(layers)
+}
+
+/// The device lives while the descriptor or a mount of it does.
+fn attach_loop_device(image: &Path, flags: Flags, direct_io: bool) -> Result<(PathBuf, OwnedFd)> {
+    let open = |path: &Path| {
+        let file = File::options().read(true).write(!flags.read_only()).open(path);
+        file.context(format_args!("open {path:?}"))
+    };
+    let (image, control) = (open(image)?, open(Path::new("/dev/loop-control"))?);
+    // Someone else may take the free device first.
+    for _ in 0..100 {
+        let path = PathBuf::from(format!("/dev/loop{}", mount::free_loop_device(&control)?));
+        let device = open(&path)?;
+        if mount::back_loop_device(&device, &image, direct_io).tolerate(Errno::EBUSY)?.is_some() {
+            return Ok((path, device.into()));
+        }
+    }
+    fail!("no loop device is free")
+}

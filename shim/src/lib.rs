@@ -1,0 +1,17 @@
+//! `io.containerd.rust.v2`: a containerd shim that creates containers itself.
+//!
+//! Data goes one way: request ([`service`]), plan (`runtime_spec`), [`engine`], [`task`], event.
+//! `docs/design.md` follows one container through it.
+
+pub mod bootstrap;
+mod cgroup;
+mod child;
+mod engine;
+mod error;
+mod logger;
+mod names;
+mod service;
+mod stdio;
+#[allow(unsafe_code)]
+mod sys;
+mod task;

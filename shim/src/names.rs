@@ -1,0 +1,25 @@
+//! The names and places that other programs and later releases rely on.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use sha2::{Digest, Sha256};
+
+pub const RUNTIME: &str = "io.containerd.rust.v2";
+pub const BINARY: &str = "containerd-shim-rust-v2";
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+pub const RECORDS: &str = "/run/containerd-shim-rust";
+pub const SOCKETS: &str = "/run/containerd/s";
+pub const SECCOMP_CACHE: &str = "/run/containerd-shim-seccomp";
+
+pub fn digest(bytes: &[u8]) -> String {
+    format!("{:x}", Sha256::digest(bytes))
+}
+
+/// Tells tasks apart across containerd's namespaces and across containerds.
+pub fn task_key(bundle: &Path, id: &str) -> String {
+    // containerd names the bundle now through /var/run and now through /run.
+    let bundle: PathBuf = bundle.canonicalize().unwrap_or_else(|_| bundle.into());
+    digest(bundle.join(id).as_os_str().as_bytes())
+}

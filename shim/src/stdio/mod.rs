@@ -1,0 +1,215 @@
+//! A process's input and output, between it and wherever the client wants them.
+//!
+//! The process only ever gets pipes or a terminal of its own, and the shim relays. So a reader that
+//! leaves never causes SIGPIPE, and a child that lingers never holds back the end of the output.
+
+mod loggers;
+mod pump;
+mod sink;
+
+use std::cell::RefCell;
+use std::os::fd::{AsFd, OwnedFd};
+use std::rc::{Rc, Weak};
+use std::time::Duration;
+
+use nix::fcntl::OFlag;
+use nix::unistd;
+use tokio::sync::watch;
+use tokio::task::spawn_local;
+use tokio::time::{sleep, timeout};
+
+use self::loggers::Logger;
+use self::pump::{End, Pump};
+use self::sink::Sink;
+use crate::engine::Streams;
+use crate::error::{Context, Result};
+use crate::sys;
+
+/// How long the children of an ended process may go on writing to its output.
+const LINGER: Duration = Duration::from_secs(1);
+
+/// As the client named them. It reattaches with the very same strings.
+#[derive(Debug, Clone, Default)]
+pub struct Targets {
+    pub stdin: String,
+    pub stdout: String,
+    pub stderr: String,
+    pub terminal: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Phase {
+    Running,
+    /// The process has ended, or its terminal is being hung up.
+    Ended,
+    Deleted,
+}
+
+/// Everything opened, for a process that does not exist yet.
+pub struct Prepared {
+    terminal: bool,
+    input: Option<Input>,
+    sinks: [Option<Sink>; 2],
+    logger: Option<Logger>,
+    /// The process's and the shim's ends of the three pipes.
+    theirs: [Option<OwnedFd>; 3],
+    ours: [Option<OwnedFd>; 3],
+}
+
+struct Input {
+    fifo: OwnedFd,
+    /// While the shim is a writer too, a client that leaves or restarts is no end of input.
+    writer: OwnedFd,
+}
+
+/// The relays of a live process.
+pub struct Io {
+    phase: watch::Sender<Phase>,
+    input_writer: RefCell<Option<OwnedFd>>,
+    console: Weak<End>,
+    logger: RefCell<Option<Logger>>,
+}
+
+impl Prepared {
+    pub async fn open(targets: &Targets, namespace: &str, id: &str) -> Result<Self> {
+        let input = (!targets.stdin.is_empty()).then(|| {
+            let opened =
+                sink::open_fifo(&targets.stdin).map(|(fifo, writer)| Input { fifo, writer });
+            opened.context(format_args!("open stdin {:?}", targets.stdin))
+        });
+        let input = input.transpose()?;
+        let (sinks, logger) = sink::open(targets, namespace, id).await?;
+        let (mut theirs, mut ours) = ([None, None, None], [None, None, None]);
+        let wanted = [input.is_some(), sinks[0].is_some(), sinks[1].is_some()];
+        for stream in (0..3).filter(|stream| wanted[*stream] && !targets.terminal) {
+            let (read, write) = unistd::pipe2(OFlag::O_CLOEXEC).context("create a pipe")?;
+            let (process_end, shim_end) = if stream == 0 { (read, write) } else { (write, read) };
+            (theirs[stream], ours[stream]) = (Some(process_end), Some(shim_end));
+        }
+        Ok(Self { terminal: targets.terminal, input, sinks, logger, theirs, ours })
+    }
+
+    pub fn streams(&self) -> Streams<'_> {
+        if self.terminal {
+            return Streams::Terminal;
+        }
+        Streams::Pipes(self.theirs.each_ref().map(|end| end.as_ref().map(AsFd::as_fd)))
+    }
+
+    /// Starts relaying. `console` is the master of the process's terminal, if it has one.
+    pub fn connect(self, console: Option<OwnedFd>) -> Result<Io> {
+        let (phase, _) = watch::channel(Phase::Running);
+        let console = console.map(End::new).transpose()?;
+        let [stdin, stdout, stderr] = self.ours.map(|end| end.map(End::new).transpose());
+        let [out_sink, err_sink] = self.sinks;
+
+        let mut input_writer = None;
+        if let Some((input, to)) = self.input.zip(console.clone().or(stdin?)) {
+            let pump = Pump::new(End::new(input.fifo)?, Some(to));
+            spawn_local(relay_input(pump, phase.clone(), console.is_some()));
+            input_writer = Some(input.writer);
+        }
+        let weak_console = console.as_ref().map(Rc::downgrade).unwrap_or_default();
+        for (from, sink) in [(console.or(stdout?), out_sink), (stderr?, err_sink)] {
+            if let Some(from) = from {
+                spawn_local(relay_output(from, sink, phase.subscribe()));
+            }
+        }
+        Ok(Io {
+            phase,
+            input_writer: input_writer.into(),
+            console: weak_console,
+            logger: self.logger.into(),
+        })
+    }
+}
+
+impl Io {
+    /// The process sees the end of its input once the client has closed its end too.
+    pub fn close_input(&self) {
+        self.input_writer.take();
+    }
+
+    pub fn resize(&self, rows: u16, columns: u16) -> Result<()> {
+        let Some(console) = self.console.upgrade() else { return Ok(()) };
+        sys::io::set_terminal_size(&*console, rows, columns).context("resize the terminal")
+    }
+
+    pub fn process_ended(&self) {
+        end(&self.phase);
+    }
+
+    /// Hands over what can be handed over without waiting for a reader, and stops the logger.
+    pub async fn close(&self, limit: Duration) {
+        self.close_input();
+        self.phase.send_replace(Phase::Deleted);
+        self.phase.closed().await;
+        if let Some(logger) = self.logger.take() {
+            logger.stop(limit).await;
+        }
+    }
+}
+
+impl Drop for Io {
+    fn drop(&mut self) {
+        self.phase.send_replace(Phase::Deleted);
+    }
+}
+
+fn end(phase: &watch::Sender<Phase>) {
+    if *phase.borrow() == Phase::Running {
+        phase.send_replace(Phase::Ended);
+    }
+}
+
+async fn reached(phase: &watch::Receiver<Phase>, wanted: Phase) {
+    let _ = phase.clone().wait_for(|phase| *phase >= wanted).await;
+}
+
+async fn relay_input(mut pump: Pump, phase: watch::Sender<Phase>, is_terminal: bool) {
+    let watcher = phase.subscribe();
+    tokio::select! {
+        () = pump.run_while_writable() => {}
+        () = reached(&watcher, Phase::Ended) => {}
+    }
+    // A terminal has no end of input but a hang-up, which closing its master gives.
+    if is_terminal && pump.is_at_end() {
+        end(&phase);
+    }
+}
+
+async fn relay_output(from: Rc<End>, sink: Option<Sink>, phase: watch::Receiver<Phase>) {
+    let mut pump = Pump::new(from.clone(), sink.as_ref().map(Sink::end));
+    let lingered = async {
+        reached(&phase, Phase::Ended).await;
+        let _ = timeout(LINGER, reached(&phase, Phase::Deleted)).await;
+    };
+    tokio::select! {
+        () = pump.run() => {}
+        () = lingered => {}
+    }
+    tokio::select! {
+        biased;
+        () = pump.flush() => {}
+        () = reached(&phase, Phase::Deleted) => {}
+    }
+    let has_writers = !pump.is_at_end();
+    drop(pump);
+    if let Some(sink) = sink {
+        sink.close(reached(&phase, Phase::Deleted)).await;
+    }
+    if !from.is_pipe() {
+        // A process may close its terminal and carry on. Closing the master would hang it up.
+        reached(&phase, Phase::Ended).await;
+    } else if has_writers {
+        spawn_local(discard(from));
+    }
+}
+
+/// Swallows what leftover children write, slowly enough that they cannot keep the shim busy.
+async fn discard(from: Rc<End>) {
+    let mut pump = Pump::new(from, None);
+    while pump.move_some(64 << 10).await {
+        sleep(Duration::from_millis(50)).await;
+    }
+}

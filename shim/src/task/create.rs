@@ -1,0 +1,189 @@
+//! Create: the shim's side, and the builder's.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::Instant;
+
+use runtime_spec::cgroup_path::CgroupPath;
+use runtime_spec::namespaces::Kind as Namespace;
+use runtime_spec::resources::Current;
+use runtime_spec::{MAX_JSON_BYTES, Plan, hooks};
+use serde::{Deserialize, Serialize};
+use tokio::task::spawn_local;
+
+use super::events::Event;
+use super::host::{Caller, Host};
+use super::process::Process;
+use super::record::{self, Identity, Poststop, Record, RecordFile};
+use super::{BUILD_LIMIT, Task, teardown};
+use crate::cgroup::Cgroup;
+use crate::cgroup::oom::OomWatch;
+use crate::child::{Channel, Helper};
+use crate::engine::snapshot::{self, SnapshotMount};
+use crate::engine::{self, Container, Parked, Streams};
+use crate::error::{Context, Error, Kind, Result};
+use crate::names;
+use crate::stdio::{Prepared, Targets};
+
+pub struct Request {
+    pub id: String,
+    pub bundle: PathBuf,
+    pub rootfs: Vec<SnapshotMount>,
+    pub targets: Targets,
+    pub options: engine::Options,
+    /// Matters only when the spec names no cgroup.
+    pub prefers_systemd: bool,
+}
+
+/// All that the shim keeps of the plan, which never enters its heap.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Traits {
+    pub has_own_pid_namespace: bool,
+    pub has_start_hooks: bool,
+    pub has_poststart_hooks: bool,
+}
+
+impl Task {
+    /// Either completes, or leaves nothing.
+    pub(super) async fn create(
+        host: &Rc<Host>,
+        request: Request,
+        caller: &Caller,
+    ) -> Result<Rc<Self>> {
+        let record = RecordFile::of(&request.bundle, &request.id);
+        let created = caller.while_waiting(Self::build(host, request, &record)).await;
+        // A refusal may be about another shim's record, which is not ours to tear down.
+        if created.is_err()
+            && record.load().is_ok_and(|found| found.is_some_and(|r| r.shim == host.identity))
+        {
+            teardown::in_helper(&record, teardown::DELETE_LIMIT).await;
+        }
+        created
+    }
+
+    async fn build(host: &Rc<Host>, request: Request, record: &RecordFile) -> Result<Rc<Self>> {
+        let io = Prepared::open(&request.targets, &host.namespace, &request.id).await?;
+        let builder = Helper::new(c"shim:create")
+            .keep(io.streams().fds())
+            .spawn(|_, shim| in_builder(host, &request, record, io.streams(), shim))
+            .context("fork")?;
+        let (parked, (cgroup, traits)) = Parked::take_over(builder.receive(BUILD_LIMIT).await?)?;
+        builder.release();
+
+        let oom = OomWatch::new(&cgroup).context("watch for OOM kills")?;
+        let Request { id, bundle, rootfs, targets, options, .. } = request;
+        let init = Process::new(targets.clone(), Vec::new());
+        let reaped = init.adopt(parked, io, &host.reaper)?;
+        let task = Rc::new(Self {
+            id,
+            bundle,
+            cgroup,
+            init,
+            host: host.clone(),
+            record: record.clone(),
+            options,
+            traits,
+            execs: Default::default(),
+            paused: Default::default(),
+            doomed: Default::default(),
+            changing: Default::default(),
+        });
+        task.publish(Event::Created {
+            pid: task.init.pid(),
+            bundle: task.bundle.clone(),
+            rootfs,
+            targets,
+        });
+        spawn_local(task.clone().supervise(reaped, oom));
+        Ok(task)
+    }
+}
+
+fn in_builder(
+    host: &Host,
+    request: &Request,
+    file: &RecordFile,
+    streams: Streams,
+    shim: &Channel,
+) -> Result<()> {
+    let Request { id, bundle, options, .. } = request;
+    let plan = read_plan(bundle)?;
+    let cgroup = Cgroup::locate(&cgroup_path(&plan, request)?)?;
+    let limits =
+        plan.resources.writes(cgroup.version(), &Current::default()).context("config.json")?;
+    clear_the_way(file, id)?;
+    cgroup.check_unused()?;
+
+    // Up to here nothing exists. From here on, the record names each thing before it does.
+    let container = Container { id, bundle, plan: &plan, cgroup: &cgroup, options: *options };
+    let mut record = Record {
+        format: record::FORMAT,
+        shim_version: names::VERSION.to_owned(),
+        namespace: host.namespace.clone(),
+        id: id.clone(),
+        bundle: bundle.clone(),
+        shim: host.identity,
+        socket: host.socket.clone(),
+        cgroup: cgroup.clone(),
+        rootfs: (!request.rootfs.is_empty()).then(|| bundle.join("rootfs")),
+        poststop: (!plan.hooks.poststop.is_empty()).then(|| Poststop {
+            hooks: plan.hooks.poststop.clone(),
+            state: container.state(hooks::Status::Stopped, None),
+        }),
+        init: None,
+        exit: None,
+    };
+    file.save(&record)?;
+
+    snapshot::mount_all(&request.rootfs, &bundle.join("rootfs"))?;
+    let parked = engine::create(&container, &limits, streams)?;
+    record.init = Some(Identity::of(parked.process.get().pid)?);
+    file.save(&record)?;
+
+    let traits = Traits {
+        has_own_pid_namespace: plan.namespaces.creates(Namespace::Pid),
+        has_start_hooks: !plan.hooks.start_container.is_empty(),
+        has_poststart_hooks: !plan.hooks.poststart.is_empty(),
+    };
+    parked.hand_over(shim, (&cgroup, traits))
+}
+
+/// Blocks, and allocates in proportion to the file, so it is for helpers.
+pub(super) fn read_plan(bundle: &Path) -> Result<Plan> {
+    let path = bundle.join("config.json");
+    let mut bytes = Vec::with_capacity(16 << 10);
+    File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
+        .open(&path)
+        .and_then(|file| file.take(MAX_JSON_BYTES as u64 + 1).read_to_end(&mut bytes))
+        .context(format_args!("read {path:?}"))?;
+    Plan::new(&bytes, bundle).context("config.json")
+}
+
+/// Where runc would put a container whose spec does not say.
+fn cgroup_path(plan: &Plan, request: &Request) -> Result<CgroupPath> {
+    Ok(match &plan.cgroup {
+        Some(path) => path.clone(),
+        None if request.prefers_systemd => CgroupPath::new(&format!(":runc:{}", request.id))?,
+        None => CgroupPath::new(&request.id)?,
+    })
+}
+
+/// An earlier task of the same name is either someone's, or was left by a shim that died.
+fn clear_the_way(file: &RecordFile, id: &str) -> Result<()> {
+    match file.load()? {
+        Some(earlier) if earlier.shim.is_alive() => {
+            let message = format_args!("task {id} already exists, in shim {}", earlier.shim.pid);
+            Err(Error::new(Kind::Exists, message))
+        }
+        Some(earlier) => {
+            teardown::run(file, &earlier, Instant::now() + teardown::DELETE_LIMIT);
+            Ok(())
+        }
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,101 @@
+//! The further processes of a task.
+
+use std::os::fd::AsFd;
+use std::rc::Rc;
+
+use nix::unistd::Pid;
+use tokio::task::spawn_local;
+
+use super::events::Event;
+use super::host::Caller;
+use super::process::{Process, Stage};
+use super::record::Exit;
+use super::{BUILD_LIMIT, Status, Task, create, teardown, wrong_state};
+use crate::child::Helper;
+use crate::engine::{self, Parked};
+use crate::error::{Context, Error, Kind, Result};
+use crate::stdio::{Prepared, Targets};
+
+impl Task {
+    /// Only registers it. Nothing is opened before Start.
+    pub fn add_exec(&self, exec_id: String, targets: Targets, spec: Vec<u8>) -> Result<()> {
+        runtime_spec::check_id("exec id", &exec_id)?;
+        // An exit event with the task's own id means init.
+        if exec_id == self.id || self.execs.borrow().contains_key(&exec_id) {
+            return Err(Error::new(Kind::Exists, format_args!("id {exec_id} already exists")));
+        }
+        self.require_open_to_execs()?;
+        self.execs.borrow_mut().insert(exec_id.clone(), Process::new(targets, spec));
+        self.publish(Event::ExecAdded { exec_id });
+        Ok(())
+    }
+
+    pub(super) async fn start_exec(self: &Rc<Self>, exec_id: &str, caller: &Caller) -> Result<Pid> {
+        let exec = self.process(exec_id)?;
+        if exec.stage() != Stage::Created {
+            return Err(Error::new(Kind::WrongState, "cannot start a process twice"));
+        }
+        exec.set_stage(Stage::Starting);
+        let built = caller.while_waiting(self.build_exec(&exec)).await;
+        let adopted = built.and_then(|(parked, io)| {
+            self.require_open_to_execs()?;
+            exec.adopt(parked, io, &self.host.reaper)
+        });
+        let reaped = match adopted {
+            Ok(reaped) => reaped,
+            Err(error) => {
+                exec.set_stage(Stage::Stopped(Exit::unknown()));
+                // Init's death is the cause of whatever then went wrong.
+                return self
+                    .require_open_to_execs()
+                    .and(Err(error))
+                    .context("OCI runtime exec failed");
+            }
+        };
+
+        let pid = exec.require_alive()?;
+        // It can only have been killed, which its exit will tell.
+        let _ = exec.release(None).await;
+        let exec_id = exec_id.to_owned();
+        self.publish(Event::ExecStarted { exec_id: exec_id.clone(), pid });
+        exec.set_stage(Stage::Running);
+        let task = self.clone();
+        spawn_local(async move { task.report_exit(&exec_id, &exec, exec.ended(reaped).await) });
+        Ok(pid)
+    }
+
+    async fn build_exec(&self, exec: &Process) -> Result<(Parked, Prepared)> {
+        self.require_open_to_execs()?;
+        let io = Prepared::open(&exec.targets, &self.host.namespace, &self.id).await?;
+        let (init, spec) = (self.init.live_handle()?, exec.spec.take());
+        let builder = Helper::new(c"shim:exec")
+            .keep(io.streams().fds().chain([init.as_fd()]))
+            .spawn(|_, shim| {
+                let plan = create::read_plan(&self.bundle)?;
+                let process = plan.exec(&spec).context("the process spec")?;
+                engine::exec(&self.container(&plan), init, &process, io.streams())?
+                    .hand_over(shim, ())
+            })
+            .context("fork")?;
+        let (parked, ()) = Parked::take_over(builder.receive(BUILD_LIMIT).await?)?;
+        builder.release();
+        Ok((parked, io))
+    }
+
+    pub async fn delete_exec(&self, exec_id: &str) -> Result<(Option<Pid>, Exit)> {
+        let exec = self.process(exec_id)?;
+        if matches!(exec.stage(), Stage::Starting | Stage::Running) {
+            return Err(Error::new(Kind::WrongState, "cannot delete a running process"));
+        }
+        self.execs.borrow_mut().remove(exec_id);
+        Ok((exec.pid(), exec.close(teardown::DELETE_LIMIT).await))
+    }
+
+    fn require_open_to_execs(&self) -> Result<()> {
+        match self.status(&self.init) {
+            _ if !self.init.is_alive() => Err(wrong_state("exec", Status::Stopped)),
+            Status::Paused => Err(wrong_state("exec", Status::Paused)),
+            _ => Ok(()),
+        }
+    }
+}

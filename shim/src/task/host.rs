@@ -1,0 +1,130 @@
+//! The tasks that one shim hosts. Usually that is one, but some containerds send a whole pod.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use nix::unistd::Pid;
+use tokio::sync::watch;
+
+use super::events::Queue;
+use super::reaper::Reaper;
+use super::record::{Exit, Identity};
+use super::{Request, Task};
+use crate::error::{Context, Error, Kind, Result};
+use crate::sys;
+
+pub struct Host {
+    pub namespace: String,
+    pub socket: PathBuf,
+    pub identity: Identity,
+    pub reaper: Reaper,
+    pub events: Queue,
+    tasks: RefCell<BTreeMap<String, Rc<Task>>>,
+    being_created: RefCell<BTreeSet<String>>,
+    changes: watch::Sender<()>,
+}
+
+/// Tells a call that nobody waits for its answer any more.
+pub struct Caller(pub watch::Receiver<()>);
+
+impl Caller {
+    /// Gives up `work`, and so kills its helper, once the caller has gone.
+    pub async fn while_waiting<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let mut presence = self.0.clone();
+        tokio::select! {
+            biased;
+            Err(_) = presence.changed() => Err(Error::failed("the caller gave up")),
+            result = work => result,
+        }
+    }
+}
+
+impl Host {
+    pub fn new(namespace: String, socket: PathBuf) -> Result<Rc<Self>> {
+        Ok(Rc::new(Self {
+            namespace,
+            socket,
+            identity: Identity::of(Pid::this())?,
+            reaper: Reaper::default(),
+            events: Queue::default(),
+            tasks: RefCell::default(),
+            being_created: RefCell::default(),
+            changes: watch::Sender::new(()),
+        }))
+    }
+
+    pub fn task(&self, id: &str) -> Result<Rc<Task>> {
+        self.tasks.borrow().get(id).cloned().ok_or_else(no_such_task)
+    }
+
+    pub fn tasks(&self) -> Vec<Rc<Task>> {
+        self.tasks.borrow().values().cloned().collect()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.tasks.borrow().is_empty() && self.being_created.borrow().is_empty()
+    }
+
+    pub fn has_live_process(&self) -> bool {
+        !self.being_created.borrow().is_empty()
+            || self.tasks().iter().any(|task| task.init.exit().is_none())
+    }
+
+    /// Fires when a task comes, stops or goes.
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
+    }
+
+    pub(super) fn announce_change(&self) {
+        self.changes.send_replace(());
+    }
+
+    pub async fn create(self: &Rc<Self>, request: Request, caller: &Caller) -> Result<Rc<Task>> {
+        let id = request.id.clone();
+        runtime_spec::check_id("task id", &id)?;
+        if self.tasks.borrow().contains_key(&id)
+            || !self.being_created.borrow_mut().insert(id.clone())
+        {
+            return Err(Error::new(Kind::Exists, format_args!("task {id} already exists")));
+        }
+        self.announce_change();
+        let created = Task::create(self, request, caller).await;
+        self.being_created.borrow_mut().remove(&id);
+        self.tasks.borrow_mut().extend(created.iter().map(|task| (id.clone(), task.clone())));
+        self.announce_change();
+        sys::process::trim_heap();
+        created.context("OCI runtime create failed")
+    }
+
+    pub async fn delete(&self, id: &str) -> Result<(Option<Pid>, Exit)> {
+        // containerd follows a Create that it gave up on with a Delete, and must find it undone.
+        let _ = self.changes().wait_for(|()| !self.being_created.borrow().contains(id)).await;
+        let task = self.task(id)?;
+        let _changing = task.changing.lock().await;
+        // Another Delete may have been first.
+        if !Rc::ptr_eq(&self.task(id)?, &task) {
+            return Err(no_such_task());
+        }
+        let exit = task.delete().await?;
+        self.tasks.borrow_mut().remove(id);
+        self.announce_change();
+        Ok((task.init.pid(), exit))
+    }
+
+    /// Ends the tasks that containerd has forgotten while it was away, and will never delete.
+    pub async fn delete_forgotten(&self) {
+        for task in self.tasks() {
+            if !task.record.exists() || task.bundle.try_exists().is_ok_and(|exists| !exists) {
+                log::warn!("{}: containerd has forgotten this task, so it is removed", task.id);
+                task.kill_everything();
+                self.delete(&task.id).await.or_warn("remove it");
+            }
+        }
+    }
+}
+
+fn no_such_task() -> Error {
+    Error::new(Kind::NotFound, "container not created")
+}

@@ -1,0 +1,162 @@
+//! What a teardown needs to know, on disk before the things it names exist.
+//!
+//! Later releases must read this format: add only optional fields, and never change a meaning.
+
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use nix::errno::Errno;
+use nix::unistd::Pid;
+use procfs::FromRead;
+use procfs::process::Stat;
+use runtime_spec::hooks::{Hook, State};
+use serde::{Deserialize, Serialize};
+
+use crate::cgroup::Cgroup;
+use crate::error::{Context, Result, Tolerate, fail};
+use crate::names;
+use crate::sys::pidfd::Pidfd;
+
+pub const FORMAT: u32 = 1;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Record {
+    pub format: u32,
+    pub shim_version: String,
+    pub namespace: String,
+    pub id: String,
+    pub bundle: PathBuf,
+    pub shim: Identity,
+    pub socket: PathBuf,
+    pub cgroup: Cgroup,
+    /// Absent when the rootfs came ready, and is not ours to unmount.
+    pub rootfs: Option<PathBuf>,
+    pub poststop: Option<Poststop>,
+    pub init: Option<Identity>,
+    pub exit: Option<Exit>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Poststop {
+    pub hooks: Vec<Hook>,
+    pub state: State,
+}
+
+/// A pid means nothing without its start time.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub pid: i32,
+    /// In clock ticks since boot.
+    pub started: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Exit {
+    pub status: u32,
+    pub at: SystemTime,
+}
+
+impl Identity {
+    pub fn of(pid: Pid) -> Result<Self> {
+        Ok(Self { pid: pid.as_raw(), started: stat(pid.as_raw())?.starttime })
+    }
+
+    pub fn is_alive(self) -> bool {
+        const EXITING: u32 = 4;
+        stat(self.pid).is_ok_and(|stat| stat.starttime == self.started && stat.flags & EXITING == 0)
+    }
+
+    /// A handle on this very process, if it still exists.
+    pub fn open(self) -> Option<Pidfd> {
+        let process = Pidfd::open(Pid::from_raw(self.pid)).ok()?;
+        Self::of(process.pid).is_ok_and(|found| found == self).then_some(process)
+    }
+}
+
+fn stat(pid: i32) -> Result<Stat> {
+    Ok(Stat::from_file(format!("/proc/{pid}/stat"))?)
+}
+
+impl Exit {
+    pub const KILLED: u32 = 128 + libc::SIGKILL as u32;
+
+    pub fn now(status: u32) -> Self {
+        Self { status, at: SystemTime::now() }
+    }
+
+    /// For a process that never ran. It is containerd's own code for "not known".
+    pub fn unknown() -> Self {
+        Self::now(255)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct RecordFile(PathBuf);
+
+impl RecordFile {
+    pub fn of(bundle: &Path, id: &str) -> Self {
+        Self(
+            Path::new(names::RECORDS)
+                .join(format!("{id}.{}.json", &names::task_key(bundle, id)[..16])),
+        )
+    }
+
+    pub fn all() -> Vec<Self> {
+        let paths =
+            fs::read_dir(names::RECORDS).into_iter().flatten().flatten().map(|entry| entry.path());
+        paths.filter(|path| path.extension().is_some_and(|end| end == "json")).map(Self).collect()
+    }
+
+    pub fn exists(&self) -> bool {
+        !matches!(self.0.try_exists(), Ok(false))
+    }
+
+    pub fn load(&self) -> Result<Option<Record>> {
+        let doing = format_args!("read the record {:?}", self.0);
+        let Some(bytes) = fs::read(&self.0).tolerate(Errno::ENOENT).context(doing)? else {
+            return Ok(None);
+        };
+        let record: Record = serde_json::from_slice(&bytes).context(doing)?;
+        if record.format > FORMAT {
+            fail!(
+                "{doing}: version {} of the shim wrote it in a newer format",
+                record.shim_version
+            );
+        }
+        Ok(Some(record))
+    }
+
+    /// By rename, so that a reader sees the old record or the new one. `/run` needs no fsync.
+    pub fn save(&self, record: &Record) -> Result<()> {
+        let bytes = serde_json::to_vec(record)?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(names::RECORDS)
+            .and_then(|()| fs::write(self.draft(), bytes))
+            .and_then(|()| fs::rename(self.draft(), &self.0))
+            .inspect_err(|_| drop(fs::remove_file(self.draft())))
+            .context(format_args!("write the record {:?}", self.0))
+    }
+
+    pub fn update(&self, change: impl FnOnce(&mut Record)) -> Result<()> {
+        let Some(mut record) = self.load()? else { return Ok(()) };
+        change(&mut record);
+        self.save(&record)
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        for path in [&self.draft(), &self.0] {
+            fs::remove_file(path)
+                .tolerate(Errno::ENOENT)
+                .context(format_args!("remove {path:?}"))?;
+        }
+        Ok(())
+    }
+
+    fn draft(&self) -> PathBuf {
+        self.0.with_extension("new")
+    }
+}
