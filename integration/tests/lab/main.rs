@@ -3,7 +3,12 @@
 mod bad_input;
 mod cgroups;
 mod cri;
+mod defences;
+mod differential;
 mod engine;
+mod features;
+mod guest;
+mod hooks;
 mod lifecycle;
 mod protocol;
 mod rootfs;

@@ -1,0 +1,115 @@
+//! What needs a machine of its own: AppArmor, every capability, and systemd.
+
+use lab::cri::{self, api};
+use lab::{Spec, assert_contains, json, shell};
+
+#[test]
+fn apparmor_confines_init_and_execs() {
+    lab::guest_test(|node| {
+        let profile = "profile lab-confined flags=(attach_disconnected) { file, capability, signal, deny /etc/group r, }";
+        shell(&format!("echo '{profile}' | PATH=$PATH:/usr/sbin apparmor_parser --replace"));
+        let script = "cat /proc/self/attr/current /etc/group 2>&1";
+        let expected = "lab-confined (enforce)\ncat: can't open '/etc/group': Permission denied\n";
+        for no_new_privileges in [false, true] {
+            let spec = Spec::shell(&format!("{script}; exec payload pause"))
+                .set("process.apparmorProfile", "lab-confined")
+                .set("process.noNewPrivileges", no_new_privileges);
+            let task = node.launch(spec);
+            task.streams.stdout.wait_for(expected);
+            assert_eq!(task.exec(script).finish().stdout, expected);
+        }
+        let unknown = Spec::idle().set("process.apparmorProfile", "absent");
+        assert_contains(node.refusal(unknown), "profile \"absent\" is not loaded");
+    });
+}
+
+#[test]
+fn a_pod_gets_the_default_apparmor_profile_unless_it_is_privileged() {
+    lab::guest_test(|node| {
+        node.await_cri();
+        let pod = node.try_pod("rust", |config| {
+            config.linux.as_mut().unwrap().security_context.as_mut().unwrap().privileged = true;
+        });
+        let pod = pod.unwrap();
+        for (privileged, label) in [(false, "cri-containerd.apparmor.d (enforce)\n"), (true, "unconfined\n")] {
+            let container = pod.run_with(&["payload", "pause"], |config| {
+                cri::security(config).privileged = privileged;
+                cri::security(config).apparmor = (!privileged).then(api::SecurityProfile::default);
+            });
+            assert_eq!(container.output("cat /proc/1/attr/current /proc/self/attr/current"), label.repeat(2));
+        }
+    });
+}
+
+#[test]
+fn limits_can_be_raised_and_the_oom_score_lowered_even_in_a_user_namespace() {
+    lab::guest_test(|node| {
+        let spec = Spec::shell("cat /proc/self/oom_score_adj; ulimit -Hr")
+            .set("process.oomScoreAdj", -900)
+            .set("process.rlimits", json!([{"type": "RLIMIT_RTPRIO", "soft": 5, "hard": 9}]));
+        let draft = node.draft(spec.user_namespace(100_000));
+        shell(&format!("chown 100000:100000 {:?}", draft.upper));
+        assert_eq!(draft.launch().finish().success(), "-900\n9\n");
+    });
+}
+
+/// These run with `LAB_SYSTEMD`, where the check for leaks also covers units, failed ones included.
+mod systemd {
+    use super::*;
+
+    #[test]
+    fn limits_and_device_rules_survive_a_reload_before_and_after_an_update() {
+        lab::guest_test(|node| {
+            let rule = json!({"allow": true, "type": "c", "major": 240, "minor": 1, "access": "rw"});
+            let spec = Spec::idle().push("linux.resources.devices", rule).set("linux.resources.cpu.shares", 512);
+            let resources = |memory: u64, quota: u64, pids: u64| {
+                json!({"memory": {"limit": memory << 20}, "cpu": {"quota": quota, "period": 100_000}, "pids": {"limit": pids}})
+            };
+            let first = resources(64, 25_000, 20);
+            let spec = spec.set("linux.resources.memory", first["memory"].clone()).set("linux.resources.pids", first["pids"].clone());
+            let task = node.launch(spec.set("linux.resources.cpu.quota", 25_000));
+            let unit = format!("lab-{}.scope", task.id());
+            assert_eq!(shell(&format!("systemctl show --value -p ActiveState {unit}")), "active\n");
+            assert_contains(shell(&format!("cat /proc/{}/cgroup", task.pid())), format!("/lab.slice/lab-pods.slice/{unit}\n"));
+
+            let files = match node.is_cgroup_v2() {
+                true => ["memory.max", "cpu.max", "pids.max", "cpu.weight"],
+                false => ["memory.limit_in_bytes", "cpu.cfs_quota_us", "pids.max", "cpu.shares"],
+            };
+            let weight = if node.is_cgroup_v2() { "59" } else { "512" };
+            let probe = "cd /dev; for n in 1 2; do mknod $$.$n c 240 $n; cat $$.$n 2>&1 | grep -c 'not permitted'; done";
+            let assert_after_reload = |expected: [&str; 3]| {
+                shell("systemctl daemon-reload");
+                let found = files.map(|file| task.read_cgroup(file).replace(" 100000", ""));
+                assert_eq!(found, [expected[0], expected[1], expected[2], weight]);
+                assert_eq!(task.output(probe), "0\n1\n");
+            };
+            assert_after_reload(["67108864", "25000", "20"]);
+            task.update(resources(128, 50_500, 30)).unwrap();
+            assert_after_reload(["134217728", "51000", "30"]);
+        });
+    }
+
+    #[test]
+    fn without_a_bus_the_private_socket_serves() {
+        lab::guest_test(|node| {
+            shell("mv /run/dbus /run/dbus.away");
+            let output = node.draft(Spec::shell("cat /proc/self/cgroup")).create().map(|task| {
+                task.start().unwrap();
+                task.finish().success()
+            });
+            shell("mv /run/dbus.away /run/dbus");
+            assert_contains(output.unwrap(), "/lab-pods.slice/lab-task");
+        });
+    }
+
+    #[test]
+    fn a_dead_shims_scope_is_stopped() {
+        lab::guest_test(|node| {
+            let task = node.launch(Spec::idle());
+            let scope = task.cgroup("pids");
+            lab::procs::kill(task.shim_pid(), nix::sys::signal::SIGKILL);
+            lab::wait_until("the scope is gone", || !scope.exists());
+        });
+    }
+}
