@@ -95,6 +95,7 @@ impl Node {
             .arg(self.home.join("config.toml"))
             .env_clear()
             .env("PATH", self.home.join("bin"))
+            .env("TMPDIR", &self.home)
             .current_dir("/")
             .stdin(Stdio::null())
             .stdout(log.try_clone().unwrap())

@@ -21,7 +21,7 @@ fn limits_reach_the_kernel_and_update_changes_only_what_it_names() {
         let spec = Spec::idle()
             .set(
                 "linux.resources.memory",
-                json!({"limit": 64 * MIB, "swap": 96 * MIB, "reservation": 32 * MIB}),
+                json!({"limit": 64 * MIB, "swap": 96 * MIB, "reservation": 32 * MIB, "swappiness": (!node.is_cgroup_v2()).then_some(7)}),
             )
             .set(
                 "linux.resources.cpu",
@@ -30,7 +30,7 @@ fn limits_reach_the_kernel_and_update_changes_only_what_it_names() {
             .set("linux.resources.pids.limit", 50);
         let task = node.launch(spec);
         let unchanged = [
-            ["memory.soft_limit_in_bytes", "33554432", "memory.low", "33554432"],
+            ["memory.swappiness", "7", "memory.low", "33554432"],
             ["cpu.shares", "512", "cpu.weight", "59"],
             ["cpuset.cpus", "0", "cpuset.cpus", "0"],
         ];

@@ -80,7 +80,13 @@ fn a_handler_works_with_an_options_table_and_under_the_runc_type() {
             let pod = node
                 .try_pod(handler, |config| namespaces(config).set_pid(api::NamespaceMode::Pod))
                 .unwrap();
-            let container = pod.run("cat /proc/1/comm; payload report | grep keyring");
+            let container = pod.run_with(
+                &["sh", "-c", "cat /proc/1/comm; payload report | grep keyring"],
+                |config| {
+                    // The default profile hides keyrings.
+                    lab::cri::security(config).seccomp = None;
+                },
+            );
             assert_eq!(container.exited().exit_code, 0);
             assert!(container.log().starts_with("payload\n"), "{}", container.log());
             // containerd 1.6 does not pass the table on.

@@ -51,9 +51,13 @@ fn cve_2019_5736_the_binary_cannot_be_written_through_a_containers_exe() {
         let shim = waiting.shim_pid();
         drop(waiting);
         wait_until("the shim is gone", || !procs::is_alive(shim));
-        let reopened = File::options().write(true).open(format!("/proc/self/fd/{}", held.as_raw_fd()));
+        let reopened =
+            File::options().write(true).open(format!("/proc/self/fd/{}", held.as_raw_fd()));
         assert_eq!(reopened.unwrap_err().raw_os_error(), Some(libc::EROFS));
-        assert!(fs::read(node.shim()).unwrap() == fs::read(lab::program("containerd-shim-rust-v2")).unwrap());
+        assert!(
+            fs::read(node.shim()).unwrap()
+                == fs::read(lab::program("containerd-shim-rust-v2")).unwrap()
+        );
     });
 }
 
@@ -99,7 +103,8 @@ fn cve_2021_30465_no_mount_lands_outside_while_its_target_is_swapped() {
         let started = std::thread::scope(|scope| {
             scope.spawn(|| {
                 while !done.load(Ordering::Relaxed) {
-                    let _ = renameat2(AT_FDCWD, &real, AT_FDCWD, &link, RenameFlags::RENAME_EXCHANGE);
+                    let _ =
+                        renameat2(AT_FDCWD, &real, AT_FDCWD, &link, RenameFlags::RENAME_EXCHANGE);
                     std::thread::yield_now();
                 }
             });
@@ -107,7 +112,10 @@ fn cve_2021_30465_no_mount_lands_outside_while_its_target_is_swapped() {
             done.store(true, Ordering::Relaxed);
             started
         });
-        assert_eq!(shell(&format!("ls {canary:?}; grep {canary:?}/ /proc/mounts || true")), "target\n");
+        assert_eq!(
+            shell(&format!("ls {canary:?}; grep {canary:?}/ /proc/mounts || true")),
+            "target\n"
+        );
         assert!(started > 0);
     });
 }
@@ -138,8 +146,11 @@ fn cve_2022_29162_no_capability_is_inheritable_unless_the_config_says_so() {
 #[test]
 fn cve_2023_25809_a_read_only_cgroup_mount_is_so_throughout() {
     lab::test(|node| {
-        let spec = Spec::shell("awk '$5 ~ \"^/sys/fs/cgroup\" { print substr($6, 1, 2) }' /proc/self/mountinfo | sort -u");
-        let draft = node.draft(spec.mount("cgroup", "/sys/fs/cgroup", "ro").user_namespace(100_000));
+        let spec = Spec::shell(
+            "awk '$5 ~ \"^/sys/fs/cgroup\" { print substr($6, 1, 2) }' /proc/self/mountinfo | sort -u",
+        );
+        let draft =
+            node.draft(spec.mount("cgroup", "/sys/fs/cgroup", "ro").user_namespace(100_000));
         shell(&format!("chown 100000:100000 {:?}", draft.upper));
         assert_eq!(draft.launch().finish().success(), "ro\n");
     });
@@ -158,7 +169,10 @@ fn cve_2024_21626_no_descriptor_leads_back_to_the_host() {
             node.refusal(in_link);
             let through_link = Spec::new(&[&format!("{link}/.")]);
             let refusals = [
-                task.try_exec(through_link.0["process"].clone(), Io::default()).err().unwrap().to_string(),
+                task.try_exec(through_link.0["process"].clone(), Io::default())
+                    .err()
+                    .unwrap()
+                    .to_string(),
                 node.refusal(through_link),
             ];
             assert!(refusals.iter().all(|text| !text.contains("is a directory")), "{refusals:?}");
@@ -177,7 +191,8 @@ fn cve_2024_45310_nothing_is_created_outside_the_root() {
             .bind(file, "/climbing/file", "bind")
             .mount("tmpfs", &format!("/{}{}/dots", "../".repeat(12), canary.display()), "")
             .set("process.cwd", "/absolute/cwd");
-        let links = format!("ln -s {canary:?} absolute; ln -s {}{canary:?} climbing", "../".repeat(12));
+        let links =
+            format!("ln -s {canary:?} absolute; ln -s {}{canary:?} climbing", "../".repeat(12));
         let output = with_image(node, spec, &links).create().map(|task| {
             task.start().unwrap();
             task.finish().success()
@@ -205,7 +220,9 @@ fn cve_2025_31133_a_mask_is_the_real_null_device_or_nothing_starts() {
 fn cve_2025_52565_a_terminal_comes_from_devpts() {
     lab::test(|node| {
         let terminal = Io { terminal: true, ..Io::default() };
-        for (fake, cause) in [("echo text >ptmx", "not the character device"), ("mknod ptmx c 5 2", "/dev/pts/ptmx")] {
+        for (fake, cause) in
+            [("echo text >ptmx", "not the character device"), ("mknod ptmx c 5 2", "/dev/pts/ptmx")]
+        {
             let pts = node.scratch();
             shell(&format!("cd {pts:?}; {fake}"));
             let spec = Spec::idle().unmount("/dev/pts").bind(pts, "/dev/pts", "rbind");
@@ -222,7 +239,8 @@ fn cve_2025_52881_a_write_to_proc_cannot_be_diverted() {
         let canary = node.scratch().join("canary");
         fs::write(&canary, "untouched").unwrap();
         let busybox = node.tree().join("bin/busybox");
-        let cover = json!({"path": busybox, "args": ["mount", "--bind", canary, "proc/sys/kernel/shmmni"]});
+        let cover =
+            json!({"path": busybox, "args": ["mount", "--bind", canary, "proc/sys/kernel/shmmni"]});
         let spec = Spec::shell("cat /proc/sys/kernel/shmmni; echo; cat /real/sys/kernel/shmmni")
             .mount("proc", "/real", "")
             .set("linux.sysctl", json!({"kernel.shmmni": "123"}))
@@ -249,7 +267,9 @@ fn cve_2026_41579_a_dev_that_is_a_link_changes_nothing_outside() {
 fn cve_2026_30892_a_process_has_exactly_the_ids_it_asked_for_or_does_not_run() {
     lab::test(|node| {
         let task = node.launch(Spec::idle());
-        let exec = |user| task.try_exec(Spec::idle().set("process.user", user).exec(&["id"]), Io::default());
+        let exec = |user| {
+            task.try_exec(Spec::idle().set("process.user", user).exec(&["id"]), Io::default())
+        };
         for id in [json!(u32::MAX), json!(-1), json!(1_u64 << 32), json!("1000"), json!(1.5)] {
             assert!(exec(json!({"uid": id, "gid": 1})).is_err(), "uid {id}");
             assert!(exec(json!({"uid": 1, "gid": id})).is_err(), "gid {id}");
@@ -265,12 +285,19 @@ fn an_id_or_cgroup_path_cannot_climb() {
         let bundle = node.write_bundle(node.draft(Spec::idle()));
         let shim = bundle.start_shim(b"");
         for id in ["..", "../escape", "a b", "a\nb", ""] {
-            let request = containerd_shim_protos::api::CreateTaskRequest { id: id.into(), ..bundle.request.clone() };
-            let refusal = shim.call::<containerd_shim_protos::api::Empty>("Create", &request).unwrap_err();
+            let request = containerd_shim_protos::api::CreateTaskRequest {
+                id: id.into(),
+                ..bundle.request.clone()
+            };
+            let refusal =
+                shim.call::<containerd_shim_protos::api::Empty>("Create", &request).unwrap_err();
             assert_contains(refusal.message, "is not a name");
         }
         for path in ["/lab/../climbed", "../climbed", "lab.slice:../a:b"] {
-            assert_contains(node.refusal(Spec::idle().set("linux.cgroupsPath", path)), "linux.cgroupsPath");
+            assert_contains(
+                node.refusal(Spec::idle().set("linux.cgroupsPath", path)),
+                "linux.cgroupsPath",
+            );
         }
     });
 }
@@ -280,7 +307,8 @@ fn a_passwd_file_that_is_a_fifo_or_huge_is_passed_over() {
     lab::test(|node| {
         let huge = "truncate -s 64M etc/passwd; printf '\\nroot:x:0:0::/late:\\n' >>etc/passwd";
         for spoil in ["mkfifo etc/passwd", "ln -s /dev/zero etc/passwd", huge] {
-            let spec = Spec::shell("echo $HOME").set("linux.resources.memory", json!({"limit": 1 << 25, "swap": 1 << 25}));
+            let spec = Spec::shell("echo $HOME")
+                .set("linux.resources.memory", json!({"limit": 1 << 25, "swap": 1 << 25}));
             let draft = with_image(node, spec, &format!("mkdir etc; {spoil}"));
             assert_eq!(draft.launch().finish().success(), "/\n", "{spoil}");
         }

@@ -31,12 +31,17 @@ fn a_pod_gets_the_default_apparmor_profile_unless_it_is_privileged() {
             config.linux.as_mut().unwrap().security_context.as_mut().unwrap().privileged = true;
         });
         let pod = pod.unwrap();
-        for (privileged, label) in [(false, "cri-containerd.apparmor.d (enforce)\n"), (true, "unconfined\n")] {
+        for (privileged, label) in
+            [(false, "cri-containerd.apparmor.d (enforce)\n"), (true, "unconfined\n")]
+        {
             let container = pod.run_with(&["payload", "pause"], |config| {
                 cri::security(config).privileged = privileged;
                 cri::security(config).apparmor = (!privileged).then(api::SecurityProfile::default);
             });
-            assert_eq!(container.output("cat /proc/1/attr/current /proc/self/attr/current"), label.repeat(2));
+            assert_eq!(
+                container.output("cat /proc/1/attr/current /proc/self/attr/current"),
+                label.repeat(2)
+            );
         }
     });
 }
@@ -60,17 +65,23 @@ mod systemd {
     #[test]
     fn limits_and_device_rules_survive_a_reload_before_and_after_an_update() {
         lab::guest_test(|node| {
-            let rule = json!({"allow": true, "type": "c", "major": 240, "minor": 1, "access": "rw"});
-            let spec = Spec::idle().push("linux.resources.devices", rule).set("linux.resources.cpu.shares", 512);
-            let resources = |memory: u64, quota: u64, pids: u64| {
-                json!({"memory": {"limit": memory << 20}, "cpu": {"quota": quota, "period": 100_000}, "pids": {"limit": pids}})
-            };
+            let rule =
+                json!({"allow": true, "type": "c", "major": 240, "minor": 1, "access": "rw"});
+            let spec = Spec::idle()
+                .push("linux.resources.devices", rule)
+                .set("linux.resources.cpu.shares", 512);
+            let resources = |memory: u64, quota: u64, pids: u64| json!({"memory": {"limit": memory << 20}, "cpu": {"quota": quota, "period": 100_000}, "pids": {"limit": pids}});
             let first = resources(64, 25_000, 20);
-            let spec = spec.set("linux.resources.memory", first["memory"].clone()).set("linux.resources.pids", first["pids"].clone());
+            let spec = spec
+                .set("linux.resources.memory", first["memory"].clone())
+                .set("linux.resources.pids", first["pids"].clone());
             let task = node.launch(spec.set("linux.resources.cpu.quota", 25_000));
             let unit = format!("lab-{}.scope", task.id());
             assert_eq!(shell(&format!("systemctl show --value -p ActiveState {unit}")), "active\n");
-            assert_contains(shell(&format!("cat /proc/{}/cgroup", task.pid())), format!("/lab.slice/lab-pods.slice/{unit}\n"));
+            assert_contains(
+                shell(&format!("cat /proc/{}/cgroup", task.pid())),
+                format!("/lab.slice/lab-pods.slice/{unit}\n"),
+            );
 
             let files = match node.is_cgroup_v2() {
                 true => ["memory.max", "cpu.max", "pids.max", "cpu.weight"],

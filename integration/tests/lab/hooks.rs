@@ -36,7 +36,10 @@ fn each_kind_runs_in_its_turn_and_place_with_the_state() {
 
         let read = |name: &str| fs::read_to_string(Path::new(&directory).join(name)).unwrap();
         let order = read("order");
-        assert_eq!(order.lines().map(|line| line.split(' ').next().unwrap()).collect::<Vec<_>>(), KINDS);
+        assert_eq!(
+            order.lines().map(|line| line.split(' ').next().unwrap()).collect::<Vec<_>>(),
+            KINDS
+        );
         assert_eq!(order.matches(" box").count(), 1);
         assert_contains(order, "startContainer box");
         let statuses = ["creating", "creating", "creating", "created", "running", "stopped"];
@@ -44,7 +47,13 @@ fn each_kind_runs_in_its_turn_and_place_with_the_state() {
             let state: Value = serde_json::from_str(&read(kind)).unwrap();
             let pid = if kind == "poststop" { Value::Null } else { pid.into() };
             assert_eq!(
-                json!([state["id"], state["status"], state["pid"], state["bundle"], state["annotations"]]),
+                json!([
+                    state["id"],
+                    state["status"],
+                    state["pid"],
+                    state["bundle"],
+                    state["annotations"]
+                ]),
                 json!([id, status, pid, node.bundle(&id), {"a": "b"}]),
                 "{kind}"
             );
@@ -56,12 +65,22 @@ fn each_kind_runs_in_its_turn_and_place_with_the_state() {
 fn a_hook_that_fails_or_overruns_ends_the_container_and_says_why() {
     lab::test(|node| {
         for kind in &KINDS[..5] {
-            for (script, cause) in [("echo no gpu >&2; exit 3", "3: no gpu"), ("sleep 1000 & sleep 1000", "timed out after 1 s")] {
+            for (script, cause) in [
+                ("echo no gpu >&2; exit 3", "3: no gpu"),
+                ("sleep 1000 & sleep 1000", "timed out after 1 s"),
+            ] {
                 let (spec, directory) = sharing(node);
                 let mut failing = hook(kind, script);
                 failing["timeout"] = 1.into();
-                let spec = with_hook(spec, "poststop", hook("poststop", &format!("touch {directory}/cleaned")));
-                let started = node.draft(with_hook(spec, kind, failing)).create().and_then(|task| task.start());
+                let spec = with_hook(
+                    spec,
+                    "poststop",
+                    hook("poststop", &format!("touch {directory}/cleaned")),
+                );
+                let started = node
+                    .draft(with_hook(spec, kind, failing))
+                    .create()
+                    .and_then(|task| task.start());
                 let error = started.unwrap_err();
                 assert_contains(error.message(), format!("{kind} hook"));
                 assert_contains(error.message(), cause);
@@ -75,8 +94,11 @@ fn a_hook_that_fails_or_overruns_ends_the_container_and_says_why() {
 fn a_poststop_hook_that_fails_or_hangs_does_not_stop_the_delete() {
     lab::test(|node| {
         let (spec, directory) = sharing(node);
-        let scripts = ["exit 1".to_owned(), format!("touch {directory}/ran"), "sleep 1000".to_owned()];
-        let spec = scripts.iter().fold(spec, |spec, script| with_hook(spec, "poststop", hook("poststop", script)));
+        let scripts =
+            ["exit 1".to_owned(), format!("touch {directory}/ran"), "sleep 1000".to_owned()];
+        let spec = scripts
+            .iter()
+            .fold(spec, |spec, script| with_hook(spec, "poststop", hook("poststop", script)));
         let task = node.launch(spec.set("process.args", json!(["true"])));
         assert_eq!(task.wait().and(task.delete()).unwrap(), 0);
         assert!(Path::new(&directory).join("ran").exists());
@@ -89,6 +111,9 @@ fn a_hook_can_add_mounts_before_the_pivot_and_say_much() {
     lab::test(|node| {
         let script = "head -c 1000000 /dev/zero; mkdir driver; mount -t tmpfs tmpfs driver; echo 535 >driver/version";
         let spec = Spec::new(&["cat", "/driver/version"]).set("root.readonly", true);
-        assert_eq!(node.output(with_hook(spec, "createContainer", hook("createContainer", script))), "535\n");
+        assert_eq!(
+            node.output(with_hook(spec, "createContainer", hook("createContainer", script))),
+            "535\n"
+        );
     });
 }

@@ -29,7 +29,9 @@ pub fn main() -> ExitCode {
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            let _ = writeln!(io::stderr(), "{RUNTIME}: {error}");
+            // containerd quotes the output of `start` in the middle of a line of its own.
+            let end = if std::env::args_os().any(|arg| arg == "start") { "" } else { "\n" };
+            let _ = write!(io::stderr(), "{RUNTIME}: {error}{end}");
             ExitCode::FAILURE
         }
     }

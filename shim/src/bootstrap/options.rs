@@ -91,7 +91,9 @@ fn parse_table(text: &str) -> Result<RuncOptions> {
             // These come along in a table copied from runc's. They place files that are never made.
             "root" | "criupath" | "criuimagepath" | "criuworkpath" | "typeurl" | "configpath" => {}
             _ => {
-                return Err(invalid(format_args!("unknown option {key:?}; the options are {KEYS}")));
+                return Err(invalid(format_args!(
+                    "unknown option {key:?}; the options are {KEYS}"
+                )));
             }
         }
     }

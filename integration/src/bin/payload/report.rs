@@ -124,19 +124,13 @@ impl Report {
             // The layers' paths differ from one container to the next.
             let options: Vec<_> =
                 filesystem[2].split(',').filter(|option| !option.contains("dir=")).collect();
-            let mut key = format!("mount {}", mount[4]);
+            let mut key = format!("mount {} ({})", mount[4], filesystem[0]);
             while self.0.contains_key(&key) {
                 key.push('+');
             }
             self.add(
                 key,
-                format!(
-                    "{} {} {} {propagation:?} {}",
-                    filesystem[0],
-                    mount[3],
-                    mount[5],
-                    options.join(",")
-                ),
+                format!("{} {} {propagation:?} {}", mount[3], mount[5], options.join(",")),
             );
         }
     }

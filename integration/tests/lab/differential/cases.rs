@@ -23,16 +23,28 @@ fn credentials() {
         let user = json!({"uid": 1000, "gid": 7, "additionalGids": [9, 8], "umask": 0o77});
         let (kill, both) = (["CAP_KILL"], ["CAP_KILL", "CAP_CHOWN"]);
         let ambient = json!({"bounding": both, "permitted": both, "effective": kill, "inheritable": kill, "ambient": both});
-        compare(node, [
-            case("plain", base()),
-            set("user", "process.user", user.clone()),
-            set("user without a home", "process.user.uid", 4242),
-            case("ambient", base().set("process.user", user).set("process.capabilities", ambient)),
-            case("no capabilities", base().capabilities(&[])),
-            case("unknown capabilities", base().capabilities(&["CAP_SYS_ADMIN", "NOPE", "KILL"])),
-            set("no new privileges", "process.noNewPrivileges", true),
-            Case { options: Options { no_new_keyring: true, ..Options::default() }, ..case("no keyring", base()) },
-        ]);
+        compare(
+            node,
+            [
+                case("plain", base()),
+                set("user", "process.user", user.clone()),
+                set("user without a home", "process.user.uid", 4242),
+                case(
+                    "ambient",
+                    base().set("process.user", user).set("process.capabilities", ambient),
+                ),
+                case("no capabilities", base().capabilities(&[])),
+                case(
+                    "unknown capabilities",
+                    base().capabilities(&["CAP_SYS_ADMIN", "NOPE", "KILL"]),
+                ),
+                set("no new privileges", "process.noNewPrivileges", true),
+                Case {
+                    options: Options { no_new_keyring: true, ..Options::default() },
+                    ..case("no keyring", base())
+                },
+            ],
+        );
     });
 }
 
@@ -42,19 +54,34 @@ fn process_settings() {
         let limits = json!([{"type": "RLIMIT_NOFILE", "soft": 64, "hard": 128}, {"type": "RLIMIT_CORE", "soft": 0, "hard": 0}]);
         let terminal = Io { terminal: true, stdin: true, ..Io::default() };
         let io_owner = Options { io_uid: 7, io_gid: 8, ..Options::default() };
-        compare(node, [
-            set("environment", "process.env", json!(["A=1", "HOME=", "B= = ", "A=2", "C="])),
-            set("new working directory", "process.cwd", "/data/sub"),
-            set("rlimits", "process.rlimits", limits),
-            set("OOM score", "process.oomScoreAdj", 321),
-            set("scheduler", "process.scheduler", json!({"policy": "SCHED_BATCH", "nice": 5})),
-            set("I/O priority", "process.ioPriority", json!({"class": "IOPRIO_CLASS_BE", "priority": 6})),
-            set("exec affinity", "process.execCPUAffinity", json!({"initial": "1", "final": "0"})),
-            set("personality", "linux.personality.domain", "LINUX32"),
-            set("memory policy", "linux.memoryPolicy", json!({"mode": "MPOL_BIND", "nodes": "0"})),
-            Case { io: terminal, ..set("terminal", "process.user.uid", 1000) },
-            Case { options: io_owner, ..case("owner of the pipes", base()) },
-        ]);
+        compare(
+            node,
+            [
+                set("environment", "process.env", json!(["A=1", "HOME=", "B= = ", "A=2", "C="])),
+                set("new working directory", "process.cwd", "/data/sub"),
+                set("rlimits", "process.rlimits", limits),
+                set("OOM score", "process.oomScoreAdj", 321),
+                set("scheduler", "process.scheduler", json!({"policy": "SCHED_BATCH", "nice": 5})),
+                set(
+                    "I/O priority",
+                    "process.ioPriority",
+                    json!({"class": "IOPRIO_CLASS_BE", "priority": 6}),
+                ),
+                set(
+                    "exec affinity",
+                    "process.execCPUAffinity",
+                    json!({"initial": "1", "final": "0"}),
+                ),
+                set("personality", "linux.personality.domain", "LINUX32"),
+                set(
+                    "memory policy",
+                    "linux.memoryPolicy",
+                    json!({"mode": "MPOL_BIND", "nodes": "0"}),
+                ),
+                Case { io: terminal, ..set("terminal", "process.user.uid", 1000) },
+                Case { options: io_owner, ..case("owner of the pipes", base()) },
+            ],
+        );
     });
 }
 
@@ -64,14 +91,20 @@ fn namespaces() {
         let sandbox = node.launch(Spec::idle().set("hostname", "pod"));
         let join = |spec: Spec, kind: &&str| spec.join_namespace(kind, sandbox.pid());
         let offsets = json!({"monotonic": {"secs": 100}, "boottime": {"secs": 7, "nanosecs": 9}});
-        compare(node, [
-            case("names", base().set("hostname", "box").set("domainname", "lab")),
-            case("host network", base().host_namespace("network")),
-            case("host PID and IPC", base().host_namespace("pid").host_namespace("ipc")),
-            case("shared pod", ["pid", "ipc", "uts", "network"].iter().fold(base(), join)),
-            case("cgroup namespace", base().new_namespace("cgroup")),
-            case("time namespace", base().new_namespace("time").set("linux.timeOffsets", offsets)),
-        ]);
+        compare(
+            node,
+            [
+                case("names", base().set("hostname", "box").set("domainname", "lab")),
+                case("host network", base().host_namespace("network")),
+                case("host PID and IPC", base().host_namespace("pid").host_namespace("ipc")),
+                case("shared pod", ["pid", "ipc", "uts", "network"].iter().fold(base(), join)),
+                case("cgroup namespace", base().new_namespace("cgroup")),
+                case(
+                    "time namespace",
+                    base().new_namespace("time").set("linux.timeOffsets", offsets),
+                ),
+            ],
+        );
     });
 }
 
@@ -79,14 +112,24 @@ fn namespaces() {
 fn user_namespaces() {
     with_runc(|node| {
         let volume = Volume::new(node);
-        let mapped = |name, spec: Spec| case(name, spec.user_namespace(MAPPED_ROOT)).mapped_to(MAPPED_ROOT);
-        compare(node, [
-            mapped("user namespace", base()),
-            mapped("mapped user", base().set("process.user", json!({"uid": 1000, "gid": 1000, "additionalGids": [5]}))),
-            mapped("unmapped volume", base().bind(&volume.0, "/data", "rbind ro")),
-            mapped("idmapped volume", base().bind(&volume.0, "/data", "rbind idmap")),
-            mapped("mapped cgroup namespace", base().new_namespace("cgroup")),
-        ]);
+        let mapped =
+            |name, spec: Spec| case(name, spec.user_namespace(MAPPED_ROOT)).mapped_to(MAPPED_ROOT);
+        compare(
+            node,
+            [
+                mapped("user namespace", base()),
+                mapped(
+                    "mapped user",
+                    base().set(
+                        "process.user",
+                        json!({"uid": 1000, "gid": 1000, "additionalGids": [5]}),
+                    ),
+                ),
+                mapped("unmapped volume", base().bind(&volume.0, "/data", "rbind ro")),
+                mapped("idmapped volume", base().bind(&volume.0, "/data", "rbind idmap")),
+                mapped("mapped cgroup namespace", base().new_namespace("cgroup")),
+            ],
+        );
     });
 }
 
@@ -96,23 +139,39 @@ fn mounts() {
         let volume = Volume::new(node);
         let bind = |name, options| case(name, base().bind(&volume.0, "/data", options));
         let propagating = |name, word| {
-            case(name, base().bind(&volume.0, "/data", &format!("rbind {word}")).set("linux.rootfsPropagation", word))
+            case(
+                name,
+                base()
+                    .bind(&volume.0, "/data", &format!("rbind {word}"))
+                    .set("linux.rootfsPropagation", word),
+            )
         };
         let no_pivot = Options { no_pivot_root: true, ..Options::default() };
-        compare(node, [
-            bind("bind", "bind"),
-            bind("read-only rbind", "rbind rprivate ro nosuid"),
-            bind("recursive flags", "rbind rro rnoexec rnoatime"),
-            bind("access times", "rbind noatime nodiratime nosymfollow"),
-            propagating("propagation to the container", "rslave"),
-            propagating("propagation both ways", "rshared"),
-            case("file bind", base().bind(volume.0.join("file"), "/data/sub/file", "rbind ro")),
-            case("tmpfs", base().mount("tmpfs", "/data", "ro size=1m").mount("tmpfs", "/tmp", "noexec")),
-            case("tmpcopyup", base().mount("tmpfs", "/etc", "tmpcopyup")),
-            set("read-only root", "root.readonly", true),
-            case("masks", base().push("linux.maskedPaths", "/etc/group").push("linux.readonlyPaths", "/etc")),
-            Case { options: no_pivot, ..case("no pivot", base()) },
-        ]);
+        compare(
+            node,
+            [
+                bind("bind", "bind"),
+                bind("read-only rbind", "rbind rprivate ro nosuid"),
+                bind("recursive flags", "rbind rro rnoexec rnoatime"),
+                bind("access times", "rbind noatime nodiratime nosymfollow"),
+                propagating("propagation to the container", "rslave"),
+                propagating("propagation both ways", "rshared"),
+                case("file bind", base().bind(volume.0.join("file"), "/data/sub/file", "rbind ro")),
+                case(
+                    "tmpfs",
+                    base().mount("tmpfs", "/data", "ro size=1m").mount("tmpfs", "/tmp", "noexec"),
+                ),
+                case("tmpcopyup", base().mount("tmpfs", "/etc", "tmpcopyup")),
+                set("read-only root", "root.readonly", true),
+                case(
+                    "masks",
+                    base()
+                        .push("linux.maskedPaths", "/etc/group")
+                        .push("linux.readonlyPaths", "/etc"),
+                ),
+                Case { options: no_pivot, ..case("no pivot", base()) },
+            ],
+        );
     });
 }
 
@@ -127,13 +186,25 @@ fn seccomp() {
                 {"index": 0, "value": 0xff, "valueTwo": 40, "op": "SCMP_CMP_MASKED_EQ"}]},
             {"names": ["unshare"], "action": "SCMP_ACT_LOG"},
         ]);
-        let profile = || base().set("linux.seccomp", json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": rules}));
-        compare(node, [
-            case("denials", profile()),
-            case("denials without new privileges", profile().set("process.noNewPrivileges", true)),
-            case("seccomp flags", profile().set("linux.seccomp.flags", json!(["SECCOMP_FILTER_FLAG_LOG"]))),
-            set("empty profile", "linux.seccomp", json!({})),
-        ]);
+        let profile = || {
+            base()
+                .set("linux.seccomp", json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": rules}))
+        };
+        compare(
+            node,
+            [
+                case("denials", profile()),
+                case(
+                    "denials without new privileges",
+                    profile().set("process.noNewPrivileges", true),
+                ),
+                case(
+                    "seccomp flags",
+                    profile().set("linux.seccomp.flags", json!(["SECCOMP_FILTER_FLAG_LOG"])),
+                ),
+                set("empty profile", "linux.seccomp", json!({})),
+            ],
+        );
     });
 }
 
@@ -142,20 +213,30 @@ fn seccomp() {
 fn resources() {
     with_runc(|node| {
         let memory = json!({"limit": 1 << 26, "swap": 3 << 25, "reservation": 1 << 25});
-        let cpu = json!({"shares": 700, "quota": 33_333, "period": 100_000, "cpus": "1", "mems": "0"});
+        let cpu =
+            json!({"shares": 700, "quota": 33_333, "period": 100_000, "cpus": "1", "mems": "0"});
         let limited = base().set("linux.resources.memory", memory).set("linux.resources.cpu", cpu);
         let device = json!({"path": "/dev/mine", "type": "c", "major": 240, "minor": 1, "fileMode": 0o660, "gid": 3});
         let rule = json!({"allow": true, "type": "c", "major": 240, "minor": 1, "access": "r"});
         let writable = Spec::idle().mount("cgroup", "/sys/fs/cgroup", "nosuid noexec nodev rw");
         let mut cases = vec![
             case("limits", limited.set("linux.resources.pids.limit", 40).new_namespace("cgroup")),
-            case("devices", base().push("linux.devices", device).push("linux.resources.devices", rule).new_namespace("cgroup")),
+            case(
+                "devices",
+                base()
+                    .push("linux.devices", device)
+                    .push("linux.resources.devices", rule)
+                    .new_namespace("cgroup"),
+            ),
             case("writable cgroup", writable.new_namespace("cgroup").set("process.user.uid", 1000)),
         ];
         if node.is_cgroup_v2() {
-            let unified = json!({"memory.high": "33554432", "memory.oom.group": "1", "cpu.weight": "42"});
+            let unified =
+                json!({"memory.high": "33554432", "memory.oom.group": "1", "cpu.weight": "42"});
             let pages = json!([{"pageSize": "2MB", "limit": 1 << 22}]);
-            let spec = base().set("linux.resources.unified", unified).set("linux.resources.hugepageLimits", pages);
+            let spec = base()
+                .set("linux.resources.unified", unified)
+                .set("linux.resources.hugepageLimits", pages);
             cases.push(case("unified and huge pages", spec.new_namespace("cgroup")));
         }
         compare(node, cases);

@@ -13,8 +13,18 @@ use lab::streams::Io;
 use lab::task::{Draft, Task};
 use lab::{Node, Spec, json};
 
-/// The case (or "" for any), the start of the report's key, and the reason.
-const KNOWN: &[(&str, &str, &str)] = &[];
+/// A key of the report, and why it differs.
+const KNOWN: &[(&str, &str)] = &[
+    (
+        "file /dev/mqueue",
+        "in a user namespace runc leaves it with the host's group, which is unmapped",
+    ),
+    ("status SigIgn", "runc passes on a real-time signal that containerd ignored"),
+    (
+        "mount /sys/fs/cgroup (tmpfs)",
+        "on v1 runc leaves this tmpfs writable although `ro` is asked for",
+    ),
+];
 
 type Report = BTreeMap<String, String>;
 
@@ -32,8 +42,9 @@ fn case(name: &'static str, spec: Spec) -> Case {
 }
 
 impl Case {
-    /// Shifts the rootfs's owners, as containerd has it done for a user namespace.
-    fn mapped_to(self, host_id: u32) -> Self {
+    /// Shifts the owners of the rootfs and the pipes, as containerd has it done for a user namespace.
+    fn mapped_to(mut self, host_id: u32) -> Self {
+        (self.options.io_uid, self.options.io_gid) = (host_id, host_id);
         let maps = ["uidmap", "gidmap"].map(|key| format!("{key}=0:{host_id}:65536"));
         Self { rootfs_options: maps.into(), ..self }
     }
@@ -69,18 +80,17 @@ impl Case {
         [as_init, parse(&second, exec.finish().success())]
     }
 
-    fn differences(&self, node: &Node) -> Vec<String> {
+    /// Each with the role in which it shows.
+    fn differences(&self, node: &Node) -> Vec<(String, String)> {
         let (theirs, ours) = (self.reports(node, true), self.reports(node, false));
         let mut found = Vec::new();
         for ((role, theirs), ours) in ["init", "exec"].into_iter().zip(theirs).zip(ours) {
             assert!(theirs.len() > 50, "the report is short: {theirs:?}");
             for key in theirs.keys().chain(ours.keys()).collect::<BTreeSet<_>>() {
-                let is_known = |(case, start, _): &(&str, &str, &str)| {
-                    ["", self.name].contains(case) && key.starts_with(start)
-                };
                 let (theirs, ours) = (theirs.get(key), ours.get(key));
-                if theirs != ours && !KNOWN.iter().any(is_known) {
-                    found.push(format!("{}, {role}, {key}: runc {theirs:?}, ours {ours:?}", self.name));
+                if theirs != ours && !KNOWN.iter().any(|(known, _)| key == known) {
+                    let difference = format!("{key}: runc {theirs:?}, ours {ours:?}");
+                    found.push((difference, format!("{} as {role}", self.name)));
                 }
             }
         }
@@ -97,8 +107,10 @@ fn with_runc(body: impl FnOnce(&Node)) {
 
 #[track_caller]
 fn compare(node: &Node, cases: impl IntoIterator<Item = Case>) {
-    let found: Vec<_> = cases.into_iter().flat_map(|case| case.differences(node)).collect();
-    assert!(found.is_empty(), "{}", found.join("\n"));
+    let found: BTreeMap<_, _> = cases.into_iter().flat_map(|case| case.differences(node)).collect();
+    let lines: Vec<_> =
+        found.iter().map(|(what, case)| format!("{what} (last in {case})")).collect();
+    assert!(lines.is_empty(), "{}", lines.join("\n"));
 }
 
 /// A host directory with a file, and a tmpfs mounted inside. Dropping it unmounts that.

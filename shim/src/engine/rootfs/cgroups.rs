@@ -10,6 +10,7 @@ use runtime_spec::resources::Version;
 
 use super::filesystem;
 use super::mounts::set_bind_flags;
+use super::pivot::PRIVATE;
 use crate::cgroup;
 use crate::engine::Launch;
 use crate::engine::root::{Make, Root};
@@ -41,12 +42,15 @@ pub(super) fn fill(launch: &Launch, top: &Mount, flags: Flags) -> Result<()> {
         return Ok(());
     }
     let root = Root::new(top.0.try_clone()?);
-    for directory in cgroup.directories() {
+    for directory in cgroup.directories().filter(|directory| !directory.controllers.is_empty()) {
         let name = Path::new(directory.mount.file_name().unwrap_or_default());
-        let target = root.make(name, Make::Directory)?;
-        bind(&directory.path, flags)
-            .and_then(|mount| Ok(mount.attach(target)?))
-            .context(name.display())?;
+        let target = root.make(&Path::new("/").join(name), Make::Directory)?;
+        let mount = bind(&directory.path, flags).context(name.display())?;
+        if launch.plan.namespaces.has(Kind::Cgroup) {
+            // It stands for a fresh mount, which has no tie to the host's.
+            mount.set_propagation(PRIVATE)?;
+        }
+        mount.attach(target)?;
         // "cpu" leads to "cpu,cpuacct".
         for controller in name.to_string_lossy().split(',') {
             unistd::symlinkat(name, top, controller).tolerate(Errno::EEXIST)?;

@@ -19,18 +19,16 @@ use crate::error::{Context, Result};
 use crate::sys::mount::Mount;
 
 const SLAVE: Propagation = Propagation { kind: libc::MS_SLAVE, depth: Depth::Top };
-const PRIVATE: Propagation = Propagation { kind: libc::MS_PRIVATE, depth: Depth::Top };
+pub(super) const PRIVATE: Propagation = Propagation { kind: libc::MS_PRIVATE, depth: Depth::Top };
 
 /// Returns the rootfs as a mount of its own, from which nothing propagates to the host.
 pub(super) fn prepare(plan: &Plan) -> Result<Root> {
     // Bind sources are cloned from this tree, so this decides whether volumes can propagate.
-    let asked = plan.root_propagation;
-    set_propagation(Path::new("/"), asked.unwrap_or(Propagation::RSLAVE))?;
+    set_propagation(Path::new("/"), plan.root_propagation.unwrap_or(Propagation::RSLAVE))?;
 
     // pivot_root wants a parent that is not shared.
     let rootfs = plan.root.canonicalize()?;
-    let is_slave = asked.is_some_and(|asked| asked.kind == libc::MS_SLAVE);
-    set_propagation_around(&rootfs, if is_slave { SLAVE } else { PRIVATE })?;
+    set_propagation_around(&rootfs, PRIVATE)?;
     let target = Root::at(&rootfs)?;
     let mount = Mount::bind_fd(&target, Depth::Recursive)?;
     mount.attach(target)?;
@@ -79,12 +77,9 @@ fn hide_host_interfaces(root: &Root, procfs: &Procfs) -> Result<()> {
         {
             continue;
         }
-        // Cut off from the host first, or the unmount would reach it. One out of reach is hidden already.
-        if set_propagation(point, Propagation::RSLAVE).is_err() {
-            continue;
-        }
-        set_propagation_around(point.parent().unwrap_or(point), SLAVE)?;
-        if umount2(point, MntFlags::MNT_DETACH).is_err() {
+        // Covered and not unmounted: an unmount spreads through the parent, which can be hidden and
+        // shared with the host. A mount that is out of reach is covered already.
+        if set_propagation(point, Propagation::RSLAVE).is_ok() {
             filesystem::tmpfs(&MountOptions::new(&["ro"]), None)?.attach(Root::at(point)?)?;
         }
     }
