@@ -6,7 +6,7 @@ pub use k8s_cri::v1 as api;
 use k8s_cri::v1::image_service_client::ImageServiceClient;
 use k8s_cri::v1::runtime_service_client::RuntimeServiceClient;
 
-use crate::node::unique;
+use crate::node::{request, unique};
 use crate::task::{Output, Result};
 use crate::{IMAGE, Node, wait_for, wait_until};
 
@@ -14,7 +14,7 @@ macro_rules! call {
     ($node:expr, $method:ident, $message:ident { $($field:ident: $value:expr),* $(,)? }) => {{
         #[allow(clippy::needless_update)]
         let message = api::$message { $($field: $value.into(),)* ..Default::default() };
-        $node.block_on(RuntimeServiceClient::new($node.channel()).$method(message)).map(|reply| reply.into_inner())
+        $node.block_on(RuntimeServiceClient::new($node.channel()).$method(request(message))).map(|reply| reply.into_inner())
     }};
 }
 
@@ -47,6 +47,12 @@ impl Node {
                         .all(|c| c.status)
                 })
         });
+    }
+
+    /// Every pod that CRI knows.
+    pub fn pods(&self) -> Result<Vec<Pod<'_>>> {
+        let listed = call!(self, list_pod_sandbox, ListPodSandboxRequest {})?.items.into_iter();
+        Ok(listed.map(|pod| Pod { node: self, id: pod.id, config: Default::default() }).collect())
     }
 
     /// A pod on the host's network, which is quicker to make than one with its own.
@@ -115,6 +121,20 @@ pub fn namespaces(config: &mut api::PodSandboxConfig) -> &mut api::NamespaceOpti
 
 pub fn security(config: &mut api::ContainerConfig) -> &mut api::LinuxContainerSecurityContext {
     config.linux.get_or_insert_default().security_context.get_or_insert_default()
+}
+
+/// As kubelet passes a hostPath volume.
+pub fn mount(
+    config: &mut api::ContainerConfig,
+    host_path: impl AsRef<std::path::Path>,
+    container_path: &str,
+) {
+    let host_path = host_path.as_ref().display().to_string();
+    config.mounts.push(api::Mount {
+        host_path,
+        container_path: container_path.into(),
+        ..Default::default()
+    });
 }
 
 impl<'a> Pod<'a> {
@@ -206,12 +226,19 @@ impl Container<'_> {
         .map(drop)
     }
 
+    pub fn try_status(&self) -> Result<api::ContainerStatus> {
+        call!(self.node, container_status, ContainerStatusRequest { container_id: &self.id })
+            .map(|reply| reply.status.unwrap())
+    }
+
     #[track_caller]
     pub fn status(&self) -> api::ContainerStatus {
-        call!(self.node, container_status, ContainerStatusRequest { container_id: &self.id })
-            .unwrap()
-            .status
-            .unwrap()
+        self.try_status().unwrap()
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        call!(self.node, remove_container, RemoveContainerRequest { container_id: &self.id })
+            .map(drop)
     }
 
     #[track_caller]

@@ -1,5 +1,6 @@
 //! The task events that containerd passes on to its subscribers.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use containerd_client::events as wire;
@@ -44,10 +45,19 @@ impl Node {
 impl Events {
     /// One task's events so far, as `start`, `exec-started e1`, `exit e1 0`, `exit 137` and so on.
     pub fn of(&self, task_id: &str) -> Vec<String> {
-        self.0.lock().unwrap().iter().filter_map(|envelope| describe(envelope, task_id)).collect()
+        self.by_task().remove(task_id).unwrap_or_default()
     }
 
-    /// The same, once `last` is among them.
+    /// The same for every task.
+    pub fn by_task(&self) -> BTreeMap<String, Vec<String>> {
+        let mut all = BTreeMap::<_, Vec<_>>::new();
+        for (task_id, event) in self.0.lock().unwrap().iter().filter_map(describe) {
+            all.entry(task_id).or_default().push(event);
+        }
+        all
+    }
+
+    /// One task's events, once `last` is among them.
     #[track_caller]
     pub fn until(&self, task_id: &str, last: &str) -> Vec<String> {
         wait_until(&format!("the event {last:?} comes"), || {
@@ -57,11 +67,12 @@ impl Events {
     }
 }
 
-fn describe(envelope: &Envelope, task_id: &str) -> Option<String> {
+fn describe(envelope: &Envelope) -> Option<(String, String)> {
     let (name, bytes) =
         (envelope.topic.strip_prefix("/tasks/")?, &envelope.event.as_ref()?.value[..]);
     // Every task event begins with the task's id, which is all that this one has.
-    (wire::TaskOom::decode(bytes).unwrap().container_id == task_id).then(|| match name {
+    let task_id = wire::TaskOom::decode(bytes).unwrap().container_id;
+    let event = match name {
         "exec-added" | "exec-started" => {
             format!("{name} {}", wire::TaskExecAdded::decode(bytes).unwrap().exec_id)
         }
@@ -70,5 +81,6 @@ fn describe(envelope: &Envelope, task_id: &str) -> Option<String> {
             exit => format!("exit {} {}", exit.id, exit.exit_status),
         },
         _ => name.to_owned(),
-    })
+    };
+    Some((task_id, event))
 }

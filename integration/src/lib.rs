@@ -4,6 +4,7 @@
 pub mod cri;
 pub mod direct;
 pub mod events;
+pub mod faults;
 mod image;
 pub mod leaks;
 mod node;
@@ -18,7 +19,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 pub use image::IMAGE;
-pub use node::{Node, RUNTIME, STOCK_RUNTIME, Setup, program};
+pub use node::{Node, RUNTIME, STOCK_RUNTIME, Setup, cancel_after, program};
 pub use serde_json::{Value, json};
 pub use spec::Spec;
 
@@ -44,6 +45,7 @@ pub fn test(body: impl FnOnce(&Node)) {
     // A test that fails drops the node, so the next one does not inherit its state.
     let node = shared.take().unwrap_or_else(|| Node::start(Setup::from_env()));
     let before = leaks::Inventory::take(&node);
+    node.configure("");
     body(&node);
     before.assert_nothing_added(&node);
     *shared = Some(node);
@@ -59,16 +61,20 @@ pub fn guest_test(body: impl FnOnce(&Node)) {
 
 /// Says why a test is skipped. Under CI, that is a failure.
 pub fn cannot_run(reason: &str) {
-    let line = format!("{} cannot run: {reason}\n", thread::current().name().unwrap_or("a test"));
+    let line = format!("{} cannot run: {reason}", thread::current().name().unwrap_or("a test"));
     assert!(env::var("CI").as_deref() != Ok("true"), "{line}");
-    // Past the test runner's capture, which would hide it.
-    std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes()).unwrap();
+    report(&line);
+}
+
+/// Prints past the test runner's capture, which would hide it.
+pub fn report(line: &str) {
+    std::io::Write::write_all(&mut std::io::stderr(), format!("{line}\n").as_bytes()).unwrap();
 }
 
 fn run_isolated() {
     let name = thread::current().name().expect("a test's thread has its name").to_owned();
     let output = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/isolate"))
-        .args(["timeout", "--signal=KILL", "600"])
+        .args(["timeout", "--signal=KILL", &env::var("LAB_TIMEOUT").unwrap_or("600".into())])
         .arg(env::current_exe().unwrap())
         .args(["--exact", &name])
         .output()

@@ -1,13 +1,16 @@
 //! One containerd, with the shim on its PATH and, unless asked for, no runc.
 
+use std::cell::Cell;
 use std::env;
 use std::fs::{self, File};
-use std::os::unix::fs::symlink;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, OnceLock};
+use std::time::Duration;
 
 use containerd_client::services::v1::version_client::VersionClient;
 use nix::sys::signal::{Signal, kill};
@@ -21,6 +24,7 @@ pub const RUNTIME: &str = "io.containerd.rust.v2";
 pub const STOCK_RUNTIME: &str = "io.containerd.runc.v2";
 pub const NAMESPACE: &str = "k8s.io";
 pub const SOCKET: &str = "/run/containerd/containerd.sock";
+pub const SETTINGS: &str = "/etc/containerd-shim-rust/config.toml";
 const HOME: &str = "/run/lab";
 
 pub struct Setup {
@@ -46,7 +50,9 @@ pub struct Node {
     pub setup: Setup,
     home: PathBuf,
     runtime: Runtime,
-    daemon: Mutex<Option<(Child, Channel)>>,
+    daemon: Mutex<Option<Child>>,
+    /// It reconnects by itself.
+    channel: OnceLock<Channel>,
     image_imported: OnceLock<()>,
 }
 
@@ -78,6 +84,7 @@ impl Node {
             home,
             runtime: runtime.unwrap(),
             daemon: Mutex::new(None),
+            channel: OnceLock::new(),
             image_imported: OnceLock::new(),
         };
         node.start_containerd();
@@ -85,39 +92,84 @@ impl Node {
     }
 
     pub fn start_containerd(&self) {
+        self.start_daemon(Command::new(self.containerd()).process_group(0).stdin(Stdio::null()));
+    }
+
+    /// As the leader of a session with a terminal, whose master is returned.
+    pub fn start_containerd_on_a_terminal(&self) -> OwnedFd {
+        let (master, path) = crate::streams::new_terminal();
+        let terminal = File::options().read(true).custom_flags(libc::O_NOCTTY).open(path).unwrap();
+        self.start_daemon(
+            Command::new("/usr/bin/setsid").arg("--ctty").arg(self.containerd()).stdin(terminal),
+        );
+        master
+    }
+
+    fn start_daemon(&self, command: &mut Command) {
         let log = File::options()
             .create(true)
             .append(true)
             .open(self.home.join("containerd.log"))
             .unwrap();
-        let child = Command::new(self.setup.containerd.join("usr/bin/containerd"))
+        let child = command
             .arg("--config")
-            .arg(self.home.join("config.toml"))
+            .arg(self.config_file())
             .env_clear()
             .env("PATH", self.home.join("bin"))
             .env("TMPDIR", &self.home)
             .current_dir("/")
-            .stdin(Stdio::null())
             .stdout(log.try_clone().unwrap())
             .stderr(log)
-            .process_group(0)
             .spawn();
-        let channel = wait_for("containerd answers", || {
-            let channel = self.block_on(containerd_client::connect(SOCKET)).ok()?;
-            self.block_on(VersionClient::new(channel.clone()).version(())).ok().map(|_| channel)
+        *self.daemon.lock().unwrap() = Some(child.unwrap());
+        let connect = || self.block_on(containerd_client::connect(SOCKET)).ok();
+        self.channel.get_or_init(|| wait_for("containerd listens", connect));
+        wait_for("containerd answers", || {
+            self.block_on(VersionClient::new(self.channel()).version(())).ok()
         });
-        *self.daemon.lock().unwrap() = Some((child.unwrap(), channel));
     }
 
-    pub fn stop_containerd(&self, signal: Signal) {
-        if let Some((mut child, _)) = self.daemon.lock().unwrap().take() {
+    /// With `None`, it only waits for containerd to end.
+    pub fn stop_containerd(&self, signal: impl Into<Option<Signal>>) {
+        let child = self.daemon.lock().unwrap().take();
+        if let Some(mut child) = child {
             kill(Pid::from_raw(child.id().cast_signed()), signal).unwrap();
             child.wait().unwrap();
         }
     }
 
+    pub fn restart_containerd(&self, signal: Signal) {
+        self.stop_containerd(signal);
+        self.start_containerd();
+    }
+
+    pub fn containerd(&self) -> PathBuf {
+        self.setup.containerd.join("usr/bin/containerd")
+    }
+
+    pub fn config_file(&self) -> PathBuf {
+        self.home.join("config.toml")
+    }
+
     pub fn containerd_pid(&self) -> Option<i32> {
-        self.daemon.lock().unwrap().as_ref().map(|(child, _)| child.id().cast_signed())
+        self.daemon.lock().unwrap().as_ref().map(|child| child.id().cast_signed())
+    }
+
+    /// Writes the shim's own settings, for the rest of the test.
+    pub fn configure(&self, settings: impl AsRef<[u8]>) {
+        fs::create_dir_all(Path::new(SETTINGS).parent().unwrap()).unwrap();
+        fs::write(SETTINGS, settings).unwrap();
+    }
+
+    /// Replaces the shim by rename, as a package manager does.
+    pub fn install_shim(&self, binary: &Path) {
+        let draft = self.shim().with_extension("new");
+        fs::copy(binary, &draft).and_then(|_| fs::rename(&draft, self.shim())).unwrap();
+    }
+
+    /// Where CRI keeps a directory for each container.
+    pub fn cri_state(&self) -> PathBuf {
+        self.home.join("state/io.containerd.grpc.v1.cri/containers")
     }
 
     /// Such as `2.1`.
@@ -184,7 +236,7 @@ impl Node {
     }
 
     pub fn channel(&self) -> Channel {
-        self.daemon.lock().unwrap().as_ref().expect("containerd is running").1.clone()
+        self.channel.get().unwrap().clone()
     }
 
     pub fn block_on<T>(&self, future: impl Future<Output = T>) -> T {
@@ -212,10 +264,21 @@ impl Drop for Node {
     }
 }
 
+thread_local!(static DEADLINE: Cell<Option<Duration>> = const { Cell::new(None) });
+
+/// Has each call to containerd that `calls` makes cancelled after `limit`.
+pub fn cancel_after<T>(limit: Duration, calls: impl FnOnce() -> T) -> T {
+    DEADLINE.set(Some(limit));
+    let result = calls();
+    DEADLINE.set(None);
+    result
+}
+
 /// Wraps a message for containerd's API.
 pub fn request<T>(message: T) -> tonic::Request<T> {
     let mut request = tonic::Request::new(message);
     request.metadata_mut().insert("containerd-namespace", NAMESPACE.parse().unwrap());
+    DEADLINE.get().into_iter().for_each(|limit| request.set_timeout(limit));
     request
 }
 
@@ -246,7 +309,8 @@ cni = {{ bin_dir = "/usr/lib/cni", conf_dir = "{home}/cni" }}
 [plugins."io.containerd.grpc.v1.cri".containerd]
 default_runtime_name = "rust"
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes]
-rust = {{ runtime_type = "{RUNTIME}" }}
+rust = {{ runtime_type = "{RUNTIME}", pod_annotations = ["{RUNTIME}/*", "kubernetes.io/config.source"] }}
+rust-configured = {{ runtime_type = "{RUNTIME}", options = {{ ConfigPath = "/run/lab/chosen.toml" }} }}
 rust-options = {{ runtime_type = "{RUNTIME}", options = {{ BinaryName = "runc", NoNewKeyring = true }} }}
 rust-path = {{ runtime_type = "{STOCK_RUNTIME}", runtime_path = "{home}/bin/containerd-shim-rust-v2" }}
 runc = {{ runtime_type = "{STOCK_RUNTIME}", options = {{ BinaryName = "{home}/runc" }} }}

@@ -40,3 +40,27 @@ pub fn fd_count(pid: i32) -> usize {
 pub fn kill(pid: i32, signal: nix::sys::signal::Signal) {
     nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), signal).unwrap();
 }
+
+/// The shim that was started for a task.
+pub fn shim_of(id: &str) -> Option<i32> {
+    let shims =
+        all().into_iter().filter(|stat| stat.comm == "containerd-shim" && stat.state != 'Z');
+    let is_its = |line: String| line.contains(&format!("-id {id} ")) && line.ends_with(" serve");
+    // A helper bears the same name for an instant, but is younger.
+    shims
+        .filter(|stat| is_its(command_line(stat.pid)))
+        .min_by_key(|stat| (stat.starttime, stat.pid))
+        .map(|stat| stat.pid)
+}
+
+/// Waits until a process sleeps, and is not woken while others get a great deal done.
+#[track_caller]
+pub fn await_idle(pid: i32) {
+    let wakings =
+        || [status(pid, "voluntary_ctxt_switches"), status(pid, "nonvoluntary_ctxt_switches")];
+    crate::wait_until("the process is idle", || {
+        let before = wakings();
+        crate::shell("for i in $(seq 100); do /bin/true; done");
+        status(pid, "State").starts_with('S') && wakings() == before
+    });
+}

@@ -2,11 +2,14 @@
 
 use std::fs::File;
 use std::io::{Read, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
+use nix::fcntl::OFlag;
+use nix::pty;
 use nix::sys::stat::Mode;
 
 use crate::{Node, wait_for, wait_until};
@@ -106,4 +109,12 @@ impl Drop for Fifo {
     fn drop(&mut self) {
         let _ = File::options().write(true).custom_flags(libc::O_NONBLOCK).open(&self.path);
     }
+}
+
+/// Its master, and the path of its other end.
+pub fn new_terminal() -> (OwnedFd, String) {
+    let master = pty::posix_openpt(OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC).unwrap();
+    pty::unlockpt(&master).unwrap();
+    let path = pty::ptsname_r(&master).unwrap();
+    (master.into(), path)
 }

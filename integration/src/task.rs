@@ -113,6 +113,17 @@ impl Node {
         self.draft(spec).refusal()
     }
 
+    /// Removes whatever containerd still knows under this id.
+    pub fn forget_container(&self, id: &str) {
+        let streams = Streams::new(self, Io { unread: true, ..Io::default() });
+        drop(Process { node: self, task_id: id.into(), exec_id: String::new(), streams });
+        let is_gone = |error: tonic::Status| error.code() == Code::NotFound;
+        crate::wait_until("the task is forgotten", || {
+            call!(self, get, GetRequest { container_id: id }).is_err_and(is_gone)
+        });
+        drop(Container(self, id.into()));
+    }
+
     /// A cgroup path for this node's driver.
     pub fn cgroups_path(&self, id: &str) -> String {
         if self.setup.systemd { format!("lab-pods.slice:lab:{id}") } else { format!("/lab/{id}") }
@@ -337,6 +348,15 @@ impl<'a> Task<'a> {
         self.exec(script).finish().success()
     }
 
+    pub fn delete_exec(&self, exec_id: &str) -> Result<()> {
+        call!(
+            self.node,
+            delete_process,
+            DeleteProcessRequest { container_id: self.id(), exec_id: exec_id }
+        )
+        .map(drop)
+    }
+
     pub fn pause(&self) -> Result<()> {
         call!(self.node, pause, PauseTaskRequest { container_id: self.id() })
     }
@@ -369,17 +389,9 @@ impl<'a> Task<'a> {
         M::parse_from_bytes(&reply.unwrap().metrics.remove(0).data.unwrap().value).unwrap()
     }
 
-    /// While init lives.
     #[track_caller]
     pub fn shim_pid(&self) -> i32 {
-        let is_shim =
-            |pid: &i32| procs::command_line(*pid).contains(&format!("-id {} ", self.id()));
-        let parent = || procs::stat(self.pid()).map(|init| init.ppid);
-        let is_builder =
-            |pid: &i32| procs::stat(*pid).is_none_or(|stat| stat.comm != "containerd-shim");
-        crate::wait_for("init is the shim's child", || {
-            parent().filter(is_shim).filter(|pid| !is_builder(pid))
-        })
+        procs::shim_of(self.id()).expect("the task has a shim")
     }
 
     /// The directory that holds a controller's files.

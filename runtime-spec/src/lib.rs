@@ -12,6 +12,7 @@ pub mod devices;
 mod error;
 pub mod features;
 pub mod hooks;
+pub mod hostpath;
 pub mod id_map;
 mod json;
 pub mod mount_options;
@@ -21,6 +22,7 @@ mod plan;
 pub mod process;
 pub mod resources;
 pub mod seccomp;
+pub mod settings;
 pub mod sysctl;
 pub mod tuning;
 

@@ -4,13 +4,19 @@
 //! `docs/design.md` follows one container through it.
 
 pub mod bootstrap;
+mod bundle;
 mod cgroup;
 mod child;
+mod crash;
 mod engine;
 mod error;
+mod files;
+mod hostpath;
 mod logger;
+mod mount_table;
 mod names;
 mod service;
+mod settings;
 mod stdio;
 #[allow(unsafe_code)]
 mod sys;

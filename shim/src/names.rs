@@ -10,6 +10,10 @@ pub const BINARY: &str = "containerd-shim-rust-v2";
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 pub const RECORDS: &str = "/run/containerd-shim-rust";
+pub const LEFTOVERS: &str = "/run/containerd-shim-rust/leftover";
+pub const SETTINGS: &str = "/etc/containerd-shim-rust/config.toml";
+/// At the top of each hierarchy.
+pub const ABANDONED_CGROUP: &str = "containerd-shim-rust-abandoned";
 pub const SOCKETS: &str = "/run/containerd/s";
 pub const SECCOMP_CACHE: &str = "/run/containerd-shim-seccomp";
 

@@ -6,6 +6,7 @@ mod cri;
 mod defences;
 mod differential;
 mod engine;
+mod faults;
 mod features;
 mod guest;
 mod hooks;

@@ -15,7 +15,7 @@ use crate::child::Helper;
 use crate::error::{Context, Result};
 use crate::logger;
 use crate::task::record::{Exit, Record, RecordFile};
-use crate::task::teardown;
+use crate::task::{leftover, teardown};
 
 pub(super) fn run(flags: &Flags) -> Result<()> {
     runtime_spec::check_id("-id", &flags.id)?;
@@ -78,4 +78,5 @@ fn tear_down_together(tasks: &[(RecordFile, Record)]) {
         let left = deadline.saturating_duration_since(Instant::now());
         helper.and_then(|helper| helper.answer_blocking::<()>(left)).or_warn("tear a task down");
     }
+    tasks.iter().for_each(|(file, _)| leftover::keep(file));
 }

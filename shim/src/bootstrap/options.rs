@@ -1,5 +1,7 @@
 //! The runtime options, in each of the encodings that containerd's clients use.
 
+use std::path::PathBuf;
+
 use containerd_shim_protos::shim::oci::Options as RuncOptions;
 use protobuf::well_known_types::any::Any;
 use protobuf::well_known_types::empty::Empty;
@@ -14,6 +16,7 @@ pub struct Options {
     pub engine: engine::Options,
     pub shim_cgroup: String,
     pub systemd_cgroup: bool,
+    pub config_path: Option<PathBuf>,
 }
 
 const KEYS: &str =
@@ -37,9 +40,17 @@ impl Options {
                     ..Default::default()
                 })
             }
-            // From CRI and Docker. The third field is the handler's whole options table.
+            // From CRI and Docker. Field 2 is `ConfigPath`, or else 3 is the whole options table.
             "runtimeoptions.v1.Options" | "cri.runtimeoptions.v1.Options" => {
-                Self::from_runc(parse_table(&Fields::parse(bytes)?.text(3))?)
+                let fields = Fields::parse(bytes)?;
+                let config_path = Some(fields.text(2).trim().into())
+                    .filter(|path: &PathBuf| *path != PathBuf::new());
+                if let Some(path) = config_path.as_ref().filter(|path| path.is_relative()) {
+                    return Err(invalid(format_args!(
+                        "ConfigPath {path:?} is not an absolute path"
+                    )));
+                }
+                Ok(Self { config_path, ..Self::from_runc(parse_table(&fields.text(3))?)? })
             }
             other => Err(invalid(format_args!("the type {other:?} is not supported"))),
         }
@@ -63,7 +74,7 @@ impl Options {
             )));
         }
         let engine = engine::Options { no_pivot_root, no_new_keyring, io_uid, io_gid };
-        Ok(Self { engine, shim_cgroup, systemd_cgroup })
+        Ok(Self { engine, shim_cgroup, systemd_cgroup, config_path: None })
     }
 }
 
@@ -145,7 +156,7 @@ mod tests {
     fn every_encoding_gives_the_same_options() {
         let engine =
             engine::Options { no_pivot_root: true, no_new_keyring: true, io_uid: 7, io_gid: 8 };
-        let expected = Options { engine, shim_cgroup: "/s".into(), systemd_cgroup: false };
+        let expected = Options { engine, shim_cgroup: "/s".into(), ..Options::default() };
         let runc = b"\x08\x01\x10\x01\x1a\x02/s\x20\x07\x28\x08\x32\x04runc";
         let ctr_1 = b"\x08\x01\x40\x01\x4a\x02/s\x50\x07\x58\x08";
         let toml = "NoPivotRoot = true\r\nno_new_keyring = true\nshimcgroup = '/s'\nIoUid = 7\nIoGid = 8\nRoot = ''";

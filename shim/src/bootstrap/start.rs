@@ -23,6 +23,7 @@ use crate::cgroup::Cgroup;
 use crate::child::Helper;
 use crate::error::{Context, Result, fail};
 use crate::sys::mount::Mount;
+use crate::task::leftover;
 use crate::task::record::RecordFile;
 use crate::{names, sys};
 
@@ -48,6 +49,8 @@ pub(super) fn run(flags: &Flags, input: &[u8]) -> Result<String> {
     {
         fail!("task {} already exists, in shim {}", flags.id, record.shim.pid);
     }
+
+    leftover::resume_all();
 
     let path = socket::path_in(parameters.socket_directory.as_deref(), &bundle, &flags.id);
     // The plain form is the one that every containerd takes, and gets each task its own `delete`.

@@ -100,7 +100,7 @@ impl Directory {
 }
 
 /// A new v1 cpuset has no CPUs and no memory, and takes no process until it is given some.
-fn inherit_cpuset(path: &Path) -> io::Result<()> {
+pub(super) fn inherit_cpuset(path: &Path) -> io::Result<()> {
     fn inherit(path: &Path, file: &str) -> io::Result<String> {
         let own = fs::read_to_string(path.join(file))?;
         match path.parent().filter(|_| own.trim().is_empty()) {

@@ -73,7 +73,7 @@ impl Directory {
     }
 }
 
-fn pids(top: &Path) -> BTreeSet<Pid> {
+pub(super) fn pids(top: &Path) -> BTreeSet<Pid> {
     let lists =
         tree(top).into_iter().filter_map(|d| fs::read_to_string(d.join("cgroup.procs")).ok());
     let mut pids = BTreeSet::new();

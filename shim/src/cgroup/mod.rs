@@ -1,5 +1,6 @@
 //! A container's cgroup: one directory on v2, one in each hierarchy on v1.
 
+mod abandoned;
 mod create;
 mod freezer;
 mod kill;
@@ -23,7 +24,7 @@ use crate::error::{Context, Error, Result, fail};
 pub const ROOT: &str = "/sys/fs/cgroup";
 
 /// Only names: it can be made, and written to a record, before anything exists.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Cgroup {
     /// The cgroup v2 directory. On a hybrid host it holds the processes but no limits.
     unified: Option<Directory>,
@@ -32,7 +33,7 @@ pub struct Cgroup {
     unit: Option<Unit>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Directory {
     /// Such as `cpu,cpuacct`. Empty on v2.
     pub controllers: String,
@@ -41,7 +42,7 @@ pub struct Directory {
     pub path: PathBuf,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 struct Unit {
     name: String,
     slice: String,

@@ -113,7 +113,12 @@ impl Child {
         &self,
         limit: Duration,
     ) -> Result<(T, Vec<OwnedFd>)> {
-        self.take_message(readable_within(self.channel.as_fd(), limit)?, limit)
+        self.take_message(self.has_message_within(limit)?, limit)
+    }
+
+    /// Blocks.
+    pub fn has_message_within(&self, limit: Duration) -> Result<bool> {
+        readable_within(self.channel.as_fd(), limit)
     }
 
     /// Waits for the last message, and leaves the helper to end by itself.

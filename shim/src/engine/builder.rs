@@ -12,8 +12,8 @@ use super::{
 };
 use crate::child::{Channel, Child, Helper, KillOnDrop};
 use crate::error::{Context, Error, Result, fail};
-use crate::sys;
 use crate::sys::pidfd::Pidfd;
+use crate::{crash, sys};
 
 pub(super) fn build(launch: &Launch) -> Result<Parked> {
     let cgroup = launch.container.cgroup;
@@ -21,7 +21,9 @@ pub(super) fn build(launch: &Launch) -> Result<Parked> {
         Role::Init { limits, .. } => cgroup.create(limits)?,
         Role::Exec { .. } => None,
     };
+    crash::point("launch-cgroup");
     let entrant = spawn_entrant(launch)?;
+    crash::point("launch-entrant");
     let parked = serve_entrant(launch, entrant).and_then(|(process, channel)| {
         if let Some(placeholder) = placeholder {
             // Reaped now, or it would count against the limit on processes.
@@ -29,6 +31,7 @@ pub(super) fn build(launch: &Launch) -> Result<Parked> {
             placeholder.kill_group();
             placeholder.reap()?;
         }
+        crash::point("launch-forked");
         serve_process(launch, process, channel)
     });
     parked.map_err(|error| match launch.role {
@@ -107,10 +110,12 @@ fn serve_process(launch: &Launch, process: KillOnDrop, channel: Channel) -> Resu
             }
             (Request::Mounted, Role::Init { limits, .. }) if mounting => {
                 mounting = false;
+                crash::point("create-mounts");
                 // Limits wait until now because device rules could forbid making the nodes. Hooks
                 // follow them because they may allow more devices.
                 launch.container.cgroup.confine(limits, &launch.plan.device_policy)?;
                 network::move_devices(&launch.plan.net_devices, process.get())?;
+                crash::point("create-limits");
                 run_runtime_hooks(launch, process.get().pid)?;
             }
             (Request::Console, _) => console = Some(only_fd(fds)?),

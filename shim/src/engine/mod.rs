@@ -8,6 +8,7 @@
 mod builder;
 mod confine;
 mod entrant;
+mod fingerprint;
 pub mod hooks;
 mod idmap;
 mod inside;
@@ -22,8 +23,9 @@ mod seccomp;
 pub mod snapshot;
 mod streams;
 
+use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use nix::unistd::Pid;
 use runtime_spec::Plan;
@@ -32,6 +34,7 @@ use runtime_spec::process::Process;
 use runtime_spec::resources::Write;
 use serde::{Deserialize, Serialize};
 
+pub use self::fingerprint::Fingerprint;
 use crate::cgroup::Cgroup;
 use crate::child::{Channel, KillOnDrop};
 use crate::error::{Error, Result};
@@ -71,9 +74,15 @@ pub struct Parked {
     pub console: Option<OwnedFd>,
 }
 
-/// Builds the container around its init. `limits` are the plan's resources for this host.
-pub fn create(container: &Container, limits: &[Write], streams: Streams) -> Result<Parked> {
-    let role = Role::Init { limits, procfs: &procfs::Procfs::private()? };
+/// Builds the container around its init. `limits` are the plan's resources for this host, and
+/// `sources` say what some of its bind sources must be.
+pub fn create(
+    container: &Container,
+    limits: &[Write],
+    sources: &BTreeMap<PathBuf, Fingerprint>,
+    streams: Streams,
+) -> Result<Parked> {
+    let role = Role::Init { limits, sources, procfs: &procfs::Procfs::private()? };
     builder::build(&Launch::new(container, &container.plan.process, role, streams)?)
 }
 
@@ -99,8 +108,14 @@ struct Launch<'a> {
 
 #[derive(Clone, Copy)]
 enum Role<'a> {
-    Init { limits: &'a [Write], procfs: &'a procfs::Procfs },
-    Exec { init: &'a Pidfd },
+    Init {
+        limits: &'a [Write],
+        sources: &'a BTreeMap<PathBuf, Fingerprint>,
+        procfs: &'a procfs::Procfs,
+    },
+    Exec {
+        init: &'a Pidfd,
+    },
 }
 
 /// What the entrant and the process tell the builder. Each waits for its answer.

@@ -83,6 +83,7 @@ async fn create(
         targets: Targets { stdin, stdout, stderr, terminal },
         options: options.engine,
         prefers_systemd: options.systemd_cgroup,
+        config_path: options.config_path,
     };
     let task = shim.host.create(request, caller).await?;
     Ok(api::CreateTaskResponse { pid: pid_number(task.init.pid()), ..Default::default() })

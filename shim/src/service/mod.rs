@@ -37,6 +37,7 @@ pub fn run(
     namespace: String,
     events_address: Option<PathBuf>,
 ) -> Result<()> {
+    crate::crash::point("serve");
     nix::sys::prctl::set_child_subreaper(true)?;
     let runtime = Builder::new_current_thread()
         .enable_all()

@@ -20,19 +20,14 @@ pub struct Mount(pub OwnedFd);
 impl Mount {
     /// A bind mount of `path`, following symlinks.
     pub fn bind(path: &Path, depth: Depth) -> nix::Result<Self> {
-        path.with_nix_path(|path| Self::open_tree(AT_FDCWD, path, depth_flag(depth)))?
+        let flags = libc::OPEN_TREE_CLONE | depth_flag(depth);
+        path.with_nix_path(|path| open_tree(AT_FDCWD, path, flags))?.map(Self)
     }
 
     /// A bind mount of exactly what `fd` refers to.
     pub fn bind_fd(fd: impl AsFd, depth: Depth) -> nix::Result<Self> {
-        Self::open_tree(fd.as_fd(), c"", depth_flag(depth) | libc::AT_EMPTY_PATH as u32)
-    }
-
-    fn open_tree(dir: BorrowedFd, path: &CStr, flags: u32) -> nix::Result<Self> {
-        let flags = flags | libc::OPEN_TREE_CLONE | libc::OPEN_TREE_CLOEXEC;
-        // SAFETY: `path` ends in NUL, and the call returns a new descriptor.
-        unsafe { new_fd(libc::syscall(libc::SYS_open_tree, dir.as_raw_fd(), path.as_ptr(), flags)) }
-            .map(Self)
+        let flags = libc::OPEN_TREE_CLONE | depth_flag(depth) | libc::AT_EMPTY_PATH as u32;
+        open_tree(fd.as_fd(), c"", flags).map(Self)
     }
 
     /// Mounts this on exactly what `target` refers to. No path is looked up.
@@ -80,6 +75,17 @@ impl AsFd for Mount {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
+}
+
+/// A handle on what [`Mount::bind`] would take. Unlike `O_PATH`, this triggers an automount.
+pub fn find_source(path: &Path) -> nix::Result<OwnedFd> {
+    path.with_nix_path(|path| open_tree(AT_FDCWD, path, 0))?
+}
+
+fn open_tree(dir: BorrowedFd, path: &CStr, flags: u32) -> nix::Result<OwnedFd> {
+    let flags = flags | libc::OPEN_TREE_CLOEXEC;
+    // SAFETY: `path` ends in NUL, and the call returns a new descriptor.
+    unsafe { new_fd(libc::syscall(libc::SYS_open_tree, dir.as_raw_fd(), path.as_ptr(), flags)) }
 }
 
 fn depth_flag(depth: Depth) -> u32 {

@@ -1,16 +1,14 @@
 //! Create: the shim's side, and the builder's.
 
-use std::fs::File;
-use std::io::Read;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use runtime_spec::cgroup_path::CgroupPath;
 use runtime_spec::namespaces::Kind as Namespace;
 use runtime_spec::resources::Current;
-use runtime_spec::{MAX_JSON_BYTES, Plan, hooks};
+use runtime_spec::{Plan, hooks};
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_local;
 
@@ -18,15 +16,15 @@ use super::events::Event;
 use super::host::{Caller, Host};
 use super::process::Process;
 use super::record::{self, Identity, Poststop, Record, RecordFile};
-use super::{BUILD_LIMIT, Task, teardown};
+use super::{BUILD_LIMIT, Task, leftover, teardown};
 use crate::cgroup::Cgroup;
 use crate::cgroup::oom::OomWatch;
 use crate::child::{Channel, Helper};
 use crate::engine::snapshot::{self, SnapshotMount};
 use crate::engine::{self, Container, Parked, Streams};
 use crate::error::{Context, Error, Kind, Result};
-use crate::names;
 use crate::stdio::{Prepared, Targets};
+use crate::{crash, hostpath, names, settings};
 
 pub struct Request {
     pub id: String,
@@ -36,6 +34,7 @@ pub struct Request {
     pub options: engine::Options,
     /// Matters only when the spec names no cgroup.
     pub prefers_systemd: bool,
+    pub config_path: Option<PathBuf>,
 }
 
 /// All that the shim keeps of the plan, which never enters its heap.
@@ -44,17 +43,19 @@ pub(super) struct Traits {
     pub has_own_pid_namespace: bool,
     pub has_start_hooks: bool,
     pub has_poststart_hooks: bool,
+    pub abandon_after: Option<Duration>,
 }
 
 impl Task {
-    /// Either completes, or leaves nothing.
+    /// Either completes, or leaves nothing. It stops when its caller leaves, or a Delete comes.
     pub(super) async fn create(
         host: &Rc<Host>,
         request: Request,
-        caller: &Caller,
+        [caller, deleter]: [&Caller; 2],
     ) -> Result<Rc<Self>> {
         let record = RecordFile::of(&request.bundle, &request.id);
-        let created = caller.while_waiting(Self::build(host, request, &record)).await;
+        let created =
+            caller.while_waiting(deleter.while_waiting(Self::build(host, request, &record))).await;
         // A refusal may be about another shim's record, which is not ours to tear down.
         if created.is_err()
             && record.load().is_ok_and(|found| found.is_some_and(|r| r.shim == host.identity))
@@ -66,12 +67,14 @@ impl Task {
 
     async fn build(host: &Rc<Host>, request: Request, record: &RecordFile) -> Result<Rc<Self>> {
         let io = Prepared::open(&request.targets, &host.namespace, &request.id).await?;
+        crash::point("create-streams");
         let builder = Helper::new(c"shim:create")
             .keep(io.streams().fds())
             .spawn(|_, shim| in_builder(host, &request, record, io.streams(), shim))
             .context("fork")?;
         let (parked, (cgroup, traits)) = Parked::take_over(builder.receive(BUILD_LIMIT).await?)?;
         builder.release();
+        crash::point("create-received");
 
         let oom = OomWatch::new(&cgroup).context("watch for OOM kills")?;
         let Request { id, bundle, rootfs, targets, options, .. } = request;
@@ -97,6 +100,7 @@ impl Task {
             rootfs,
             targets,
         });
+        crash::point("create-done");
         spawn_local(task.clone().supervise(reaped, oom));
         Ok(task)
     }
@@ -110,15 +114,21 @@ fn in_builder(
     shim: &Channel,
 ) -> Result<()> {
     let Request { id, bundle, options, .. } = request;
-    let plan = read_plan(bundle)?;
+    let plan = crate::bundle::read_plan(bundle)?;
+    let settings = settings::read(request.config_path.as_deref());
+    let policy = settings.as_ref().ok().map(|settings| &settings.hostpath);
+    let sources = hostpath::check(id, bundle, &plan, policy);
+    let (abandon_after, sources) = (settings?.teardown.abandon_after, sources?);
     let cgroup = Cgroup::locate(&cgroup_path(&plan, request)?)?;
     let limits =
         plan.resources.writes(cgroup.version(), &Current::default()).context("config.json")?;
     clear_the_way(file, id)?;
+    leftover::await_clear_of(bundle, &cgroup)?;
     cgroup.check_unused()?;
 
     // Up to here nothing exists. From here on, the record names each thing before it does.
     let container = Container { id, bundle, plan: &plan, cgroup: &cgroup, options: *options };
+    let name = |key| plan.annotations.get(&format!("io.kubernetes.cri.{key}"));
     let mut record = Record {
         format: record::FORMAT,
         shim_version: names::VERSION.to_owned(),
@@ -133,35 +143,37 @@ fn in_builder(
             hooks: plan.hooks.poststop.clone(),
             state: container.state(hooks::Status::Stopped, None),
         }),
+        abandon_after,
+        pod: name("sandbox-namespace")
+            .zip(name("sandbox-name"))
+            .map(|(space, pod)| format!("{space}/{pod}")),
+        container: name("container-name").cloned(),
         init: None,
+        mount_namespace: None,
         exit: None,
     };
     file.save(&record)?;
+    crash::point("create-recorded");
 
     snapshot::mount_all(&request.rootfs, &bundle.join("rootfs"))?;
-    let parked = engine::create(&container, &limits, streams)?;
-    record.init = Some(Identity::of(parked.process.get().pid)?);
+    crash::point("create-rootfs");
+    let parked = engine::create(&container, &limits, &sources, streams)?;
+    crash::point("create-parked");
+    let pid = parked.process.get().pid;
+    record.init = Some(Identity::of(pid)?);
+    let namespace = std::fs::metadata(format!("/proc/{pid}/ns/mnt")).ok();
+    record.mount_namespace =
+        namespace.filter(|_| plan.namespaces.creates(Namespace::Mount)).map(|file| file.ino());
     file.save(&record)?;
+    crash::point("create-identified");
 
     let traits = Traits {
         has_own_pid_namespace: plan.namespaces.creates(Namespace::Pid),
         has_start_hooks: !plan.hooks.start_container.is_empty(),
         has_poststart_hooks: !plan.hooks.poststart.is_empty(),
+        abandon_after,
     };
     parked.hand_over(shim, (&cgroup, traits))
-}
-
-/// Blocks, and allocates in proportion to the file, so it is for helpers.
-pub(super) fn read_plan(bundle: &Path) -> Result<Plan> {
-    let path = bundle.join("config.json");
-    let mut bytes = Vec::with_capacity(16 << 10);
-    File::options()
-        .read(true)
-        .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
-        .open(&path)
-        .and_then(|file| file.take(MAX_JSON_BYTES as u64 + 1).read_to_end(&mut bytes))
-        .context(format_args!("read {path:?}"))?;
-    Plan::new(&bytes, bundle).context("config.json")
 }
 
 /// Where runc would put a container whose spec does not say.
@@ -182,6 +194,7 @@ fn clear_the_way(file: &RecordFile, id: &str) -> Result<()> {
         }
         Some(earlier) => {
             teardown::run(file, &earlier, Instant::now() + teardown::DELETE_LIMIT);
+            leftover::keep(file);
             Ok(())
         }
         None => Ok(()),

@@ -10,11 +10,12 @@ use super::events::Event;
 use super::host::Caller;
 use super::process::{Process, Stage};
 use super::record::Exit;
-use super::{BUILD_LIMIT, Status, Task, create, teardown, wrong_state};
+use super::{BUILD_LIMIT, Status, Task, teardown, wrong_state};
 use crate::child::Helper;
 use crate::engine::{self, Parked};
 use crate::error::{Context, Error, Kind, Result};
 use crate::stdio::{Prepared, Targets};
+use crate::{bundle, crash};
 
 impl Task {
     /// Only registers it. Nothing is opened before Start.
@@ -36,6 +37,7 @@ impl Task {
             return Err(Error::new(Kind::WrongState, "cannot start a process twice"));
         }
         exec.set_stage(Stage::Starting);
+        crash::point("exec-added");
         let built = caller.while_waiting(self.build_exec(&exec)).await;
         let adopted = built.and_then(|(parked, io)| {
             self.require_open_to_execs()?;
@@ -54,8 +56,10 @@ impl Task {
         };
 
         let pid = exec.require_alive()?;
+        crash::point("exec-parked");
         // It can only have been killed, which its exit will tell.
         let _ = exec.release(None).await;
+        crash::point("exec-released");
         let exec_id = exec_id.to_owned();
         self.publish(Event::ExecStarted { exec_id: exec_id.clone(), pid });
         exec.set_stage(Stage::Running);
@@ -71,7 +75,7 @@ impl Task {
         let builder = Helper::new(c"shim:exec")
             .keep(io.streams().fds().chain([init.as_fd()]))
             .spawn(|_, shim| {
-                let plan = create::read_plan(&self.bundle)?;
+                let plan = bundle::read_plan(&self.bundle)?;
                 let process = plan.exec(&spec).context("the process spec")?;
                 engine::exec(&self.container(&plan), init, &process, io.streams())?
                     .hand_over(shim, ())

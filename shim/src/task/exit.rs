@@ -34,11 +34,14 @@ impl Task {
         };
         let exit = tokio::select! {
             exit = self.init.ended(reaped) => exit,
+            exit = self.abandoned() => exit,
             never = report_ooms => never,
         };
+        self.init.end_streams();
         self.update_record(|record| record.exit = Some(exit));
+        crate::crash::point("exit-recorded");
 
-        let killed_unasked = exit.status == Exit::KILLED && !self.doomed.get();
+        let killed_unasked = exit.status == Exit::KILLED && !self.is_doomed();
         if oom.is_some_and(|oom| oom.has_last_kill(killed_unasked)) {
             self.publish(Event::Oom);
             saw_oom = true;
@@ -72,6 +75,7 @@ impl Task {
                     "{}: exec {exec_id} has outlived SIGKILL, and is reported as killed",
                     self.id
                 );
+                exec.end_streams();
                 self.report_exit(exec_id, exec, Exit::now(Exit::KILLED));
             }
         }

@@ -1,7 +1,7 @@
 //! The tasks that one shim hosts. Usually that is one, but some containerds send a whole pod.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::rc::Rc;
 
@@ -22,7 +22,8 @@ pub struct Host {
     pub reaper: Reaper,
     pub events: Queue,
     tasks: RefCell<BTreeMap<String, Rc<Task>>>,
-    being_created: RefCell<BTreeSet<String>>,
+    /// Dropping the sender calls that Create off.
+    being_created: RefCell<BTreeMap<String, Option<watch::Sender<()>>>>,
     changes: watch::Sender<()>,
 }
 
@@ -84,13 +85,13 @@ impl Host {
     pub async fn create(self: &Rc<Self>, request: Request, caller: &Caller) -> Result<Rc<Task>> {
         let id = request.id.clone();
         runtime_spec::check_id("task id", &id)?;
-        if self.tasks.borrow().contains_key(&id)
-            || !self.being_created.borrow_mut().insert(id.clone())
-        {
+        if self.tasks.borrow().contains_key(&id) || self.being_created.borrow().contains_key(&id) {
             return Err(Error::new(Kind::Exists, format_args!("task {id} already exists")));
         }
+        let (wanted, deleter) = watch::channel(());
+        self.being_created.borrow_mut().insert(id.clone(), Some(wanted));
         self.announce_change();
-        let created = Task::create(self, request, caller).await;
+        let created = Task::create(self, request, [caller, &Caller(deleter)]).await;
         self.being_created.borrow_mut().remove(&id);
         self.tasks.borrow_mut().extend(created.iter().map(|task| (id.clone(), task.clone())));
         self.announce_change();
@@ -100,7 +101,8 @@ impl Host {
 
     pub async fn delete(&self, id: &str) -> Result<(Option<Pid>, Exit)> {
         // containerd follows a Create that it gave up on with a Delete, and must find it undone.
-        let _ = self.changes().wait_for(|()| !self.being_created.borrow().contains(id)).await;
+        self.being_created.borrow_mut().get_mut(id).map(Option::take);
+        let _ = self.changes().wait_for(|()| !self.being_created.borrow().contains_key(id)).await;
         let task = self.task(id)?;
         let _changing = task.changing.lock().await;
         // Another Delete may have been first.

@@ -1,13 +1,16 @@
 //! A task: one container, its init and its execs, from Create to Delete.
 
+mod abandon;
 mod create;
 pub mod events;
 mod exec;
 mod exit;
 pub mod host;
+pub mod leftover;
 pub mod process;
 pub mod reaper;
 pub mod record;
+pub mod stuck;
 pub mod teardown;
 
 use std::cell::{Cell, RefCell};
@@ -19,7 +22,7 @@ use std::time::Duration;
 use nix::unistd::Pid;
 use runtime_spec::hooks;
 use runtime_spec::resources::Resources;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, watch};
 
 pub use self::create::Request;
 use self::events::Event;
@@ -28,8 +31,8 @@ use self::process::{Process, Stage};
 use self::record::{Exit, Record, RecordFile};
 use crate::cgroup::Cgroup;
 use crate::child::Helper;
-use crate::engine;
 use crate::error::{Context, Error, Kind, Result};
+use crate::{bundle, crash, engine};
 
 /// For building a container or an exec, hooks included. kubelet gives up at two minutes.
 const BUILD_LIMIT: Duration = Duration::from_secs(100);
@@ -48,7 +51,7 @@ pub struct Task {
     execs: RefCell<BTreeMap<String, Rc<Process>>>,
     paused: Cell<bool>,
     /// Whether SIGKILL has been asked for.
-    doomed: Cell<bool>,
+    doomed: watch::Sender<bool>,
     /// Held by the calls that change the task as a whole. No query and no Kill waits for it.
     changing: Mutex<()>,
 }
@@ -102,6 +105,7 @@ impl Task {
         self.require(Status::Created, "start")?;
         let pid = self.init.require_alive()?;
         self.init.set_stage(Stage::Starting);
+        crash::point("start-asked");
         let mut started =
             self.init.release(self.traits.has_start_hooks.then_some(BUILD_LIMIT)).await;
         if started.is_ok() && self.traits.has_poststart_hooks {
@@ -114,6 +118,7 @@ impl Task {
             let _ = tokio::time::timeout(Duration::from_secs(2), self.init.stopped()).await;
             return Err(error).context("OCI runtime start failed");
         }
+        crash::point("start-released");
         self.publish(Event::Started { pid });
         self.init.set_stage(Stage::Running);
         Ok(pid)
@@ -121,7 +126,7 @@ impl Task {
 
     async fn run_poststart_hooks(&self, pid: Pid) -> Result<()> {
         let helper = Helper::new(c"shim:hooks").call(|| {
-            let plan = create::read_plan(&self.bundle)?;
+            let plan = bundle::read_plan(&self.bundle)?;
             let state = || self.container(&plan).state(hooks::Status::Running, Some(pid));
             engine::hooks::run("poststart", &plan.hooks.poststart, state, None)
         })?;
@@ -144,10 +149,14 @@ impl Task {
     }
 
     fn kill_everything(&self) {
-        self.doomed.set(true);
+        self.doomed.send_replace(true);
         // By itself too, since a privileged init can leave its cgroup.
         let _ = self.init.signal(libc::SIGKILL);
         self.cgroup.kill();
+    }
+
+    fn is_doomed(&self) -> bool {
+        *self.doomed.borrow()
     }
 
     pub async fn pause(&self) -> Result<()> {
@@ -155,7 +164,7 @@ impl Task {
         self.require(Status::Running, "pause")?;
         let freezer = Helper::new(c"shim:pause").call(|| self.cgroup.freeze(FREEZE_LIMIT))?;
         let frozen = freezer.answer::<()>(FREEZE_LIMIT * 2).await;
-        if frozen.is_err() || self.doomed.get() || !self.init.is_alive() {
+        if frozen.is_err() || self.is_doomed() || !self.init.is_alive() {
             // The freeze may have overtaken a SIGKILL, and on v1 would hold it back.
             self.cgroup.thaw().or_warn("undo a pause");
             return frozen.and(Err(wrong_state("pause", Status::Stopped)));
@@ -183,10 +192,10 @@ impl Task {
         helper.answer(UPDATE_LIMIT).await.context("update the resources")
     }
 
-    /// Ends the task's life. It is gone afterwards, whatever the teardown had to leave.
+    /// Ends the task's life. Once the teardown has begun it is gone, whatever that has to leave.
     async fn delete(&self) -> Result<Exit> {
         let status = self.status(&self.init);
-        if self.init.is_alive() && status != Status::Created && !self.doomed.get() {
+        if self.init.is_alive() && status != Status::Created && !self.is_doomed() {
             return Err(Error::new(Kind::WrongState, "cannot delete a running process"));
         }
         let deadline = tokio::time::Instant::now() + teardown::DELETE_LIMIT;
@@ -195,6 +204,8 @@ impl Task {
         }
         let stopped = tokio::time::timeout(teardown::DELETE_LIMIT / 2, self.init.stopped()).await;
         let exit = stopped.map_err(|_| Error::failed("the container has not stopped yet"))?;
+        self.part_with_survivors().await?;
+        crash::point("delete-asked");
 
         let left = deadline.saturating_duration_since(tokio::time::Instant::now());
         let processes: Vec<_> =
@@ -204,6 +215,7 @@ impl Task {
             teardown::in_helper(&self.record, left),
             futures_util::future::join_all(closing)
         );
+        crash::point("delete-done");
         self.publish(Event::Deleted { pid: self.init.pid(), exit });
         Ok(exit)
     }

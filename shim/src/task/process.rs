@@ -123,9 +123,13 @@ impl Process {
         if let Some(signal) = self.ended_for.get() {
             exit.status = 128 + signal.unsigned_abs();
         }
-        self.io.get().iter().for_each(|io| io.process_ended());
+        self.end_streams();
         let _ = self.stage.subscribe().wait_for(|stage| *stage != Stage::Starting).await;
         exit
+    }
+
+    pub(super) fn end_streams(&self) {
+        self.io.get().iter().for_each(|io| io.process_ended());
     }
 
     /// True from its fork until it is reaped, which is earlier than [`Stage::Stopped`].

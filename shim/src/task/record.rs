@@ -2,10 +2,10 @@
 //!
 //! Later releases must read this format: add only optional fields, and never change a meaning.
 
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, File, TryLockError};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use nix::errno::Errno;
 use nix::unistd::Pid;
@@ -34,7 +34,14 @@ pub struct Record {
     /// Absent when the rootfs came ready, and is not ours to unmount.
     pub rootfs: Option<PathBuf>,
     pub poststop: Option<Poststop>,
+    /// How long a process may outlive SIGKILL. Absent for "never".
+    pub abandon_after: Option<Duration>,
+    /// For people: `NAMESPACE/POD`, and the container's name, under Kubernetes.
+    pub pod: Option<String>,
+    pub container: Option<String>,
     pub init: Option<Identity>,
+    /// Its inode number, if it was made for this task.
+    pub mount_namespace: Option<u64>,
     pub exit: Option<Exit>,
 }
 
@@ -64,8 +71,12 @@ impl Identity {
     }
 
     pub fn is_alive(self) -> bool {
-        const EXITING: u32 = 4;
-        stat(self.pid).is_ok_and(|stat| stat.starttime == self.started && stat.flags & EXITING == 0)
+        stat(self.pid).is_ok_and(|stat| stat.starttime == self.started && !Self::is_exiting(&stat))
+    }
+
+    pub fn is_exiting(stat: &Stat) -> bool {
+        const PF_EXITING: u32 = 4;
+        stat.flags & PF_EXITING != 0
     }
 
     /// A handle on this very process, if it still exists.
@@ -104,8 +115,16 @@ impl RecordFile {
     }
 
     pub fn all() -> Vec<Self> {
+        Self::all_in(names::RECORDS)
+    }
+
+    pub fn leftovers() -> Vec<Self> {
+        Self::all_in(names::LEFTOVERS)
+    }
+
+    fn all_in(directory: &str) -> Vec<Self> {
         let paths =
-            fs::read_dir(names::RECORDS).into_iter().flatten().flatten().map(|entry| entry.path());
+            fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());
         paths.filter(|path| path.extension().is_some_and(|end| end == "json")).map(Self).collect()
     }
 
@@ -154,6 +173,28 @@ impl RecordFile {
                 .context(format_args!("remove {path:?}"))?;
         }
         Ok(())
+    }
+
+    /// Makes it a leftover, under a name that no other has had.
+    pub fn set_aside(&self) -> Result<Self> {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+        let name = self.0.with_extension(format!("{now}.json"));
+        let aside = Path::new(names::LEFTOVERS).join(name.file_name().unwrap_or_default());
+        // The last sweeper removes the directory, perhaps just now.
+        let attempt =
+            || fs::create_dir_all(names::LEFTOVERS).and_then(|()| fs::rename(&self.0, &aside));
+        attempt().or_else(|_| attempt()).context(format_args!("move {:?}", self.0))?;
+        Ok(Self(aside))
+    }
+
+    /// Claims a leftover. `None` if it is taken, or gone.
+    pub fn lock(&self) -> Result<Option<File>> {
+        let Some(file) = File::open(&self.0).tolerate(Errno::ENOENT)? else { return Ok(None) };
+        match file.try_lock() {
+            Ok(()) => Ok(Some(file)),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(error.into()),
+        }
     }
 
     fn draft(&self) -> PathBuf {

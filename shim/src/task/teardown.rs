@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use runtime_spec::hooks::Hook;
 
 use super::record::{Identity, Poststop, Record, RecordFile};
+use super::{leftover, stuck};
 use crate::child::Helper;
+use crate::crash;
 use crate::engine::{hooks, snapshot};
 use crate::error::{Context, Result};
 
@@ -23,6 +25,7 @@ pub async fn in_helper(file: &RecordFile, limit: Duration) {
     let finished =
         async { Helper::new(c"shim:delete").call(work)?.answer::<Option<()>>(limit).await };
     finished.await.or_warn("tear the task down");
+    leftover::keep(file);
 }
 
 /// Blocks until about `deadline` at the latest. The record stays if anything it names does.
@@ -37,23 +40,35 @@ pub fn run(file: &RecordFile, record: &Record, deadline: Instant) {
     if let Some(init) = record.init.and_then(Identity::open) {
         let _ = init.signal(libc::SIGKILL);
     }
-    attempt("kill its processes", record.cgroup.empty(Instant::now() + share(0.4)));
+    let emptied = attempt("kill its processes", record.cgroup.empty(Instant::now() + share(0.4)));
+    if !emptied {
+        stuck::threads(record).iter().for_each(|thread| log::warn!("{}: left {thread}", record.id));
+    }
+    crash::point("delete-killed");
     let unmounted = record.rootfs.as_ref().is_none_or(|rootfs| {
         let helper = Helper::new(c"shim:unmount").call(|| snapshot::unmount_all(rootfs));
         attempt("unmount its rootfs", helper.and_then(|helper| helper.answer_blocking(share(0.5))))
     });
-    let removed = attempt("remove its cgroup", record.cgroup.remove(Instant::now() + share(0.5)));
+    crash::point("delete-unmounted");
+    let removed =
+        emptied && attempt("remove its cgroup", record.cgroup.remove(Instant::now() + share(0.5)));
+    crash::point("delete-cgroup");
     if let Some(poststop) = &record.poststop {
         for hook in &poststop.hooks {
             attempt("run a hook", run_poststop(hook, poststop, left()));
         }
     }
 
-    let settled = match unmounted && removed {
-        true => file.remove(),
-        false => file.update(|record| record.poststop = None),
-    };
-    attempt("settle its record", settled);
+    if unmounted && removed {
+        attempt("remove its record", file.remove());
+    } else if record.poststop.is_some() || unmounted && record.rootfs.is_some() {
+        // What is done must not be done again: by then the rootfs may be another task's.
+        let forget = |record: &mut Record| {
+            record.poststop = None;
+            record.rootfs.take_if(|_| unmounted);
+        };
+        attempt("update its record", file.update(forget));
+    }
 }
 
 fn run_poststop(hook: &Hook, poststop: &Poststop, limit: Duration) -> Result<()> {

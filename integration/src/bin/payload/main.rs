@@ -13,6 +13,7 @@ fn main() {
     let args: Vec<String> = std::env::args().skip(1).collect();
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["pause"] => pause(),
+        ["witness"] => witness(),
         ["allocate"] => allocate(),
         ["report", ref paths @ ..] => println!("{:#}", report::gather(paths)),
         ["syscall", ref numbers @ ..] => {
@@ -29,6 +30,17 @@ fn pause() {
     signals.thread_block().unwrap();
     println!("waiting");
     while signals.wait().is_err() {}
+}
+
+/// Tells of every signal that it can catch.
+fn witness() {
+    SigSet::all().thread_block().unwrap();
+    println!("waiting");
+    loop {
+        if let Ok(signal) = SigSet::all().wait() {
+            println!("got {signal}");
+        }
+    }
 }
 
 fn allocate() {

@@ -13,7 +13,7 @@ use runtime_spec::namespaces::Kind;
 use super::{Rootfs, cgroups, copy_up, filesystem};
 use crate::child::Channel;
 use crate::engine::root::{Make, Root};
-use crate::engine::{Request, only_fd};
+use crate::engine::{Fingerprint, Request, Role, only_fd};
 use crate::error::{Context, Result, Tolerate, fail};
 use crate::sys::mount::Mount;
 use crate::sys::security;
@@ -50,6 +50,12 @@ impl Rootfs<'_> {
         } else {
             Mount::bind(&bind.path, bind.depth)?
         };
+        if let Role::Init { sources, .. } = self.launch.role
+            && let Some(checked) = sources.get(&bind.path)
+            && Fingerprint::of(&mount)? != *checked
+        {
+            fail!("the source was replaced after it had been checked");
+        }
         set_bind_flags(&mount, first_flags(planned))?;
         let target = self.root.make(&planned.destination, Make::like(&mount)?)?;
         self.attach(mount, target)

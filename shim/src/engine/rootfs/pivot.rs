@@ -1,14 +1,13 @@
 //! Cutting the rootfs off from the host's mounts, and making it the root.
 
 use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::mount::{MntFlags, MsFlags, umount2};
 use nix::unistd;
-use procfs::FromRead;
-use procfs::process::MountInfos;
 use runtime_spec::Plan;
 use runtime_spec::mount_options::{Depth, MountOptions, Propagation};
 
@@ -16,6 +15,7 @@ use super::filesystem;
 use crate::engine::procfs::Procfs;
 use crate::engine::root::Root;
 use crate::error::{Context, Result};
+use crate::mount_table;
 use crate::sys::mount::Mount;
 
 const SLAVE: Propagation = Propagation { kind: libc::MS_SLAVE, depth: Depth::Top };
@@ -66,15 +66,12 @@ pub(super) fn enter(root: &Root, plan: &Plan, procfs: &Procfs, no_pivot_root: bo
 /// among them the kernel lets a nested user namespace mount its own.
 fn hide_host_interfaces(root: &Root, procfs: &Procfs) -> Result<()> {
     let rootfs = procfs.path_of(root)?;
-    let mounts = MountInfos::from_read(File::from(
-        procfs.open(Path::new("self/mountinfo"), OFlag::O_RDONLY)?,
-    ))?;
-    for mount in mounts.0.iter().rev() {
-        let point = &mount.mount_point;
-        if !matches!(&*mount.fs_type, "proc" | "sysfs")
-            || mount.root != "/"
-            || point.starts_with(&rootfs)
-        {
+    let mut table = Vec::new();
+    File::from(procfs.open(Path::new("self/mountinfo"), OFlag::O_RDONLY)?)
+        .read_to_end(&mut table)?;
+    for mount in mount_table::parse(&table).iter().rev() {
+        let (point, is_whole) = (&mount.point, mount.root == Path::new("/"));
+        if !matches!(&*mount.kind, "proc" | "sysfs") || !is_whole || point.starts_with(&rootfs) {
             continue;
         }
         // Covered and not unmounted: an unmount spreads through the parent, which can be hidden and

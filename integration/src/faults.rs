@@ -1,0 +1,127 @@
+//! Broken things for a container to meet, made of the real kernel.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::thread::{self, JoinHandle};
+
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::unistd::pipe2;
+
+use crate::{Node, shell, wait_until};
+
+/// A FUSE mount whose server never answers the look-up of any name but `file`, nor the closing of
+/// that. SIGKILL then cannot end the caller. Dropping this wakes them all.
+pub struct DeadMount {
+    pub path: PathBuf,
+    ignored: Arc<AtomicU32>,
+    server: Option<(std::os::fd::OwnedFd, JoinHandle<()>)>,
+}
+
+impl DeadMount {
+    pub fn new(node: &Node) -> Self {
+        let (path, ignored) = (node.scratch(), Arc::new(AtomicU32::new(0)));
+        let _ = std::process::Command::new("modprobe").args(["-q", "fuse"]).status();
+        let device = File::options().read(true).write(true).open("/dev/fuse").unwrap();
+        let options =
+            format!("fd={},rootmode=40000,user_id=0,group_id=0,allow_other", device.as_raw_fd());
+        mount(Some("dead"), &path, Some("fuse"), MsFlags::empty(), Some(&*options)).unwrap();
+        let ((stop, stopper), count) =
+            (pipe2(nix::fcntl::OFlag::O_CLOEXEC).unwrap(), ignored.clone());
+        let server = thread::spawn(move || {
+            let mut request = vec![0; 1 << 16];
+            loop {
+                let mut fds =
+                    [stop.as_fd(), device.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+                if poll(&mut fds, PollTimeout::NONE).is_err() || fds[0].any() == Some(true) {
+                    return;
+                }
+                if let Ok(length) = (&device).read(&mut request) {
+                    serve(&device, &request[..length], &count);
+                }
+            }
+        });
+        Self { path, ignored, server: Some((stopper, server)) }
+    }
+
+    #[track_caller]
+    pub fn await_victims(&self, count: u32) {
+        wait_until("a process is stuck", || self.ignored.load(Ordering::Relaxed) >= count);
+    }
+}
+
+impl Drop for DeadMount {
+    fn drop(&mut self) {
+        let (stopper, server) = self.server.take().unwrap();
+        drop(stopper);
+        server.join().unwrap();
+        umount2(&self.path, MntFlags::MNT_DETACH).unwrap();
+    }
+}
+
+/// The layouts are those of `linux/fuse.h`, as 32-bit words.
+fn serve(mut device: &File, request: &[u8], ignored: &AtomicU32) {
+    const LOOKUP: u8 = 1;
+    const FORGET: u8 = 2;
+    const GETATTR: u8 = 3;
+    const OPEN: u8 = 14;
+    const FLUSH: u8 = 25;
+    const INIT: u8 = 26;
+    const INTERRUPT: u8 = 36;
+    const PARALLEL_LOOKUPS: u32 = 1 << 18;
+    let attributes = |node: u32| {
+        let mut words = [0; 22];
+        (words[0], words[15], words[16]) = (node, if node == 1 { 0o40755 } else { 0o100644 }, 1);
+        words
+    };
+    let reply: Result<Vec<u32>, i32> = match request[4] {
+        INIT => Ok([&[7, 31, 0, PARALLEL_LOOKUPS, 0, 4096][..], &[0; 10]].concat()),
+        GETATTR => Ok([&[0; 4][..], &attributes(request[16].into())].concat()),
+        LOOKUP if &request[40..] == b"file\0" => Ok([&[2][..], &[0; 9], &attributes(2)].concat()),
+        OPEN => Ok(vec![0; 4]),
+        LOOKUP | FLUSH => return drop(ignored.fetch_add(1, Ordering::Relaxed)),
+        FORGET | INTERRUPT => return,
+        _ => Err(-libc::ENOSYS),
+    };
+    let body: Vec<u8> = reply.iter().flatten().flat_map(|word| word.to_ne_bytes()).collect();
+    let header = [(16 + body.len() as i32).to_ne_bytes(), reply.err().unwrap_or(0).to_ne_bytes()];
+    let _ = device.write(&[header.as_flattened(), &request[8..16], &body].concat());
+}
+
+/// A filesystem that is mounted for as long as this lives.
+pub struct Mounted(pub PathBuf);
+
+impl Mounted {
+    /// `arguments` are for `mount`.
+    pub fn new(node: &Node, arguments: &str) -> Self {
+        Self::at(node.scratch(), arguments)
+    }
+
+    pub fn at(path: PathBuf, arguments: &str) -> Self {
+        shell(&format!("mkdir -p {path:?}; mount {arguments} {path:?}"));
+        Self(path)
+    }
+
+    /// ext4 on a loop device, and its image.
+    pub fn disk(node: &Node) -> (Self, PathBuf) {
+        let image = node.scratch().join("disk");
+        shell(&format!("PATH=$PATH:/usr/sbin; mkfs.ext4 -q {image:?} 8M"));
+        (Self::new(node, &format!("-o loop {image:?}")), image)
+    }
+}
+
+impl Drop for Mounted {
+    fn drop(&mut self) {
+        umount2(&self.0, MntFlags::MNT_DETACH).unwrap();
+    }
+}
+
+/// Whether any mount, in any namespace, still uses `image`.
+pub fn is_attached(image: &std::path::Path) -> bool {
+    shell("cat /sys/block/loop*/loop/backing_file 2>/dev/null || true")
+        .contains(image.to_str().unwrap())
+}

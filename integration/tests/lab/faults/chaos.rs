@@ -1,0 +1,227 @@
+//! Pods and execs churn while shims and containerd are killed and calls are cancelled.
+//!
+//! LAB_SEED chooses the faults, though not their timing, and LAB_PODS the length of the run.
+
+use std::collections::BTreeSet;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+use std::{env, thread};
+
+use lab::cri::api::ContainerState;
+use lab::events::Events;
+use lab::streams::Io;
+use lab::task::{Result, Task};
+use lab::{Node, Spec, cancel_after, procs, wait_for, wait_until};
+use nix::sys::signal::{SIGHUP, SIGKILL, SIGTERM};
+
+const WORKERS: u64 = 3;
+const EXECS_PER_POD: u64 = 10;
+
+struct Run<'a> {
+    node: &'a Node,
+    /// Lives through it all, and gets half of the execs.
+    bystander: Task<'a>,
+    /// One for each life of containerd.
+    events: Mutex<Vec<Events>>,
+    shims_killed: Mutex<BTreeSet<String>>,
+    /// Odd while containerd is away.
+    epoch: AtomicU64,
+    exits_checked: AtomicU64,
+    execs_checked: AtomicU64,
+}
+
+/// SplitMix64.
+struct Dice(u64);
+
+impl Dice {
+    fn below(&mut self, limit: u64) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        (mixed ^ mixed >> 31) % limit
+    }
+}
+
+impl Run<'_> {
+    /// Makes a call, sometimes with a deadline that is too short. It may fail only for a reason.
+    fn call<T>(
+        &self,
+        dice: &mut Dice,
+        is_harmed: bool,
+        call: impl FnOnce() -> Result<T>,
+    ) -> Option<T> {
+        if dice.below(25) == 0 {
+            return cancel_after(Duration::from_micros(dice.below(15_000)), call).ok();
+        }
+        let epoch = wait_for("containerd is back", || {
+            Some(self.epoch.load(Relaxed)).filter(|n| n % 2 == 0)
+        });
+        let result = call();
+        assert!(
+            result.is_ok() || is_harmed || self.epoch.load(Relaxed) != epoch,
+            "{:?}",
+            result.err()
+        );
+        result.ok()
+    }
+
+    fn one_pod(&self, dice: &mut Dice) -> Option<()> {
+        let pod = self.call(dice, false, || self.node.try_pod("rust", |_| {}))?;
+        let code = dice.below(100);
+        let script = format!("until [ -e /tmp/end ]; do usleep 5000; done; exit {code}");
+        let container = self.call(dice, false, || pod.create(&["sh", "-c", &script], |_| {}))?;
+        self.call(dice, false, || container.start())?;
+
+        let (fault_at, mut is_harmed) = (dice.below(EXECS_PER_POD / 2), false);
+        for round in 0..EXECS_PER_POD / 2 {
+            match dice.below(20) {
+                _ if round != fault_at => {}
+                0 => self.restart_containerd(dice),
+                1..=3 => is_harmed = self.kill_shim(&container.id),
+                _ => {}
+            }
+            let code = dice.below(100) as u32;
+            let script = format!("echo {code}; exit {code}");
+            let args = ["sh", "-c", &script];
+            let in_pod =
+                self.call(dice, is_harmed, || container.exec(&args, 0)).filter(|_| !is_harmed);
+            let in_bystander = self.exec_in_bystander(dice, &args);
+            for output in in_pod.into_iter().chain(in_bystander) {
+                assert_eq!((output.status, output.stdout), (code, format!("{code}\n")));
+                self.execs_checked.fetch_add(1, Relaxed);
+            }
+        }
+
+        if !is_harmed {
+            // Init may end before this exec does, so only the container's status counts.
+            let status = wait_for("the container exits", || {
+                let _ = container.exec(&["touch", "/tmp/end"], 0);
+                container
+                    .try_status()
+                    .ok()
+                    .filter(|status| status.state() == ContainerState::ContainerExited)
+            });
+            assert_eq!(status.exit_code as u64, code, "{status:?}");
+            self.exits_checked.fetch_add(1, Relaxed);
+        }
+        self.call(dice, is_harmed, || pod.remove())
+    }
+
+    fn exec_in_bystander(&self, dice: &mut Dice, args: &[&str]) -> Option<lab::task::Output> {
+        let (task, id) = (&self.bystander, format!("exec-{}", dice.below(u64::MAX)));
+        let exec =
+            self.call(dice, false, || task.add_exec(&id, task.spec.exec(args), Io::default()));
+        let output =
+            exec.filter(|exec| self.call(dice, false, || exec.start()).is_some()).map(|exec| {
+                let status = wait_for("the exec ends", || exec.wait().ok());
+                lab::task::Output {
+                    status,
+                    stdout: exec.streams.stdout.all(),
+                    stderr: String::new(),
+                }
+            });
+        wait_until("the exec is deleted", || {
+            task.delete_exec(&id)
+                .err()
+                .is_none_or(|error| error.code() == lab::task::Code::NotFound)
+        });
+        output
+    }
+
+    fn kill_shim(&self, id: &str) -> bool {
+        self.shims_killed.lock().unwrap().insert(id.to_owned());
+        procs::kill(procs::shim_of(id).unwrap(), SIGKILL);
+        true
+    }
+
+    fn restart_containerd(&self, dice: &mut Dice) {
+        let mut events = self.events.lock().unwrap();
+        self.epoch.fetch_add(1, Relaxed);
+        self.node.restart_containerd([SIGHUP, SIGTERM, SIGKILL][dice.below(3) as usize]);
+        events.push(self.node.events());
+        self.node.await_cri();
+        self.epoch.fetch_add(1, Relaxed);
+    }
+
+    /// A subscriber misses what comes before it, but what it gets is in order, and comes once.
+    fn check_events(&self) {
+        let killed = self.shims_killed.lock().unwrap();
+        for events in self.events.lock().unwrap().iter() {
+            for (id, told) in events.by_task().iter().filter(|(id, _)| !killed.contains(*id)) {
+                let mut reached = std::collections::BTreeMap::new();
+                for event in told {
+                    let (process, stage) = match event.split(' ').collect::<Vec<_>>()[..] {
+                        ["create"] => ("", 1),
+                        ["start"] => ("", 2),
+                        ["exit", _] => ("", 3),
+                        ["delete"] => ("", 4),
+                        ["exec-added", exec] => (exec, 1),
+                        ["exec-started", exec] => (exec, 2),
+                        ["exit", exec, _] => (exec, 3),
+                        _ => panic!("{id}: {event}"),
+                    };
+                    let is_after_init = !process.is_empty() && reached.get("") >= Some(&3);
+                    assert!(
+                        reached.insert(process, stage) < Some(stage) && !is_after_init,
+                        "{id}: {event} in {told:?}"
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn every_exit_is_true_and_no_bystander_is_harmed() {
+    lab::test(|node| {
+        let setting =
+            |name, default| env::var(name).map_or(default, |value| value.parse().unwrap());
+        let (seed, pods): (u64, u64) = (setting("LAB_SEED", 1), setting("LAB_PODS", 90));
+        node.await_cri();
+        let bystander = node.launch(Spec::new(&["payload", "witness"]));
+        let (init, shim) = (bystander.pid(), bystander.shim_pid());
+        let run = Run {
+            node,
+            bystander,
+            events: Mutex::new(vec![node.events()]),
+            shims_killed: Mutex::default(),
+            epoch: AtomicU64::new(0),
+            exits_checked: AtomicU64::new(0),
+            execs_checked: AtomicU64::new(0),
+        };
+        let churn = |phase: u64, count: u64| {
+            let work = |worker: u64| {
+                let mut dice = Dice(seed << 16 | phase << 8 | worker);
+                (0..count.div_ceil(WORKERS)).for_each(|_| _ = run.one_pod(&mut dice));
+            };
+            thread::scope(|scope| {
+                (0..WORKERS).for_each(|worker| drop(scope.spawn(move || work(worker))))
+            });
+            wait_until("every pod is removed", || node.pods().unwrap().is_empty());
+            run.bystander.output("true");
+            procs::await_idle(shim);
+            (procs::anonymous_kilobytes(shim), procs::fd_count(shim))
+        };
+        let (warm, last) = (churn(0, pods / 3), churn(1, pods - pods / 3));
+
+        run.check_events();
+        assert_eq!(
+            (run.bystander.pid(), run.bystander.streams.stdout.so_far()),
+            (init, "waiting\n".into())
+        );
+        let (exits, execs) = (run.exits_checked.load(Relaxed), run.execs_checked.load(Relaxed));
+        lab::report(&format!(
+            "seed {seed}: {pods} pods, {exits} exits and {execs} execs checked, {} shims killed, {} restarts of containerd; \
+             a long-lived shim went from {} kB and {} descriptors to {} kB and {}",
+            run.shims_killed.lock().unwrap().len(),
+            run.epoch.load(Relaxed) / 2,
+            warm.0,
+            warm.1,
+            last.0,
+            last.1
+        ));
+        assert!(exits > pods / 3 && execs > pods * EXECS_PER_POD / 3);
+        assert!(last.1 == warm.1 && last.0 <= warm.0 * 5 / 4, "the shim has grown");
+    });
+}

@@ -1,0 +1,102 @@
+//! Execs in numbers, execs that leave children, and clients that vanish.
+
+use std::thread;
+
+use lab::streams::Io;
+use lab::{Spec, procs, wait_until};
+use nix::sys::signal::SIGKILL;
+
+#[test]
+fn two_hundred_execs_at_once_each_get_their_own_exit_and_leave_no_descriptor() {
+    lab::test(|node| {
+        let (events, task) = (node.events(), node.launch(Spec::idle()));
+        events.until(task.id(), "start");
+        let (shim, task) = (task.shim_pid(), &task);
+        let descriptors = procs::fd_count(shim);
+        let ids = thread::scope(|scope| {
+            let run = |code: u32| {
+                scope.spawn(move || {
+                    let exec = task.exec(&format!("echo {code}; exit {code}"));
+                    let output = exec.finish();
+                    assert_eq!((output.status, output.stdout), (code, format!("{code}\n")));
+                    exec.exec_id.clone()
+                })
+            };
+            let threads: Vec<_> = (0..200).map(run).collect();
+            threads.into_iter().map(|thread| thread.join().unwrap()).collect::<Vec<_>>()
+        });
+        wait_until("every event has come", || events.of(task.id()).len() == 2 + 3 * 200);
+        let told = events.of(task.id());
+        for (code, id) in ids.iter().enumerate() {
+            let its_own: Vec<_> =
+                told.iter().filter(|event| event.split(' ').nth(1) == Some(id)).cloned().collect();
+            assert_eq!(
+                its_own,
+                [
+                    format!("exec-added {id}"),
+                    format!("exec-started {id}"),
+                    format!("exit {id} {code}")
+                ]
+            );
+        }
+        wait_until("the descriptors are closed", || procs::fd_count(shim) == descriptors);
+    });
+}
+
+#[test]
+fn an_exec_returns_although_its_child_lives_on_and_holds_the_output() {
+    lab::test(|node| {
+        let pod = node.pod();
+        let container = pod.run("exec payload pause");
+        assert_eq!(container.output("sleep 1000 & echo done"), "done\n");
+        procs::await_idle(procs::shim_of(&container.id).unwrap());
+
+        // It may go on writing, too.
+        container.output("(while echo noise; do echo >>/tmp/count; usleep 1000; done) &");
+        let count = || container.output("wc -l </tmp/count").trim().parse::<u32>().unwrap();
+        let first = count();
+        wait_until("the child writes on", || count() > first + 20);
+        assert_eq!(container.output("pidof sleep | wc -w"), "1\n");
+    });
+}
+
+#[test]
+fn a_probe_that_times_out_takes_its_children_along() {
+    lab::test(|node| {
+        let pod = node.pod();
+        let container = pod.run("exec payload pause");
+        for script in ["sleep 1000; true", "sleep 1000 & sleep 1000 & wait"] {
+            let error = container.exec(&["sh", "-c", script], 1).unwrap_err();
+            assert_eq!(error.code(), lab::task::Code::DeadlineExceeded, "{error}");
+            wait_until("they are gone", || {
+                procs::all().iter().all(|stat| stat.comm != "sleep" || stat.state == 'Z')
+            });
+        }
+    });
+}
+
+#[test]
+fn an_exec_whose_client_never_opens_its_output_holds_up_nothing() {
+    lab::test(|node| {
+        let task = node.launch(Spec::idle());
+        let exec =
+            task.try_exec(task.spec.exec(&["yes"]), Io { unread: true, ..Io::default() }).unwrap();
+        task.kill(SIGKILL).unwrap();
+        assert_eq!([exec.wait().unwrap(), task.wait().and(task.delete()).unwrap()], [137, 137]);
+    });
+}
+
+#[test]
+fn forty_instant_oom_kills_are_all_told_and_no_clean_exit_is_taken_for_one() {
+    lab::test(|node| {
+        let (events, limit) = (node.events(), lab::json!({"limit": 8 << 20, "swap": 8 << 20}));
+        let oom =
+            (&["payload", "allocate"][..], &["create", "start", "oom", "exit 137", "delete"][..]);
+        let clean = (&["true"][..], &["create", "start", "exit 0", "delete"][..]);
+        for (args, expected) in [oom, oom, clean].into_iter().cycle().take(60) {
+            let task = node.launch(Spec::new(args).set("linux.resources.memory", limit.clone()));
+            task.wait().and(task.delete()).unwrap();
+            assert_eq!(events.until(task.id(), "delete"), expected);
+        }
+    });
+}

@@ -1,0 +1,106 @@
+//! Readers that stall or die, and disks that fill.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::fs::OpenOptionsExt;
+
+use lab::faults::Mounted;
+use lab::streams::Io;
+use lab::{Spec, ask, procs, wait_until};
+use nix::sys::signal::SIGKILL;
+
+fn unread() -> Io {
+    Io { unread: true, ..Io::default() }
+}
+
+fn open_without_reading(fifo: &lab::streams::Fifo) -> File {
+    File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&fifo.path).unwrap()
+}
+
+#[test]
+fn a_stalled_or_absent_reader_delays_neither_the_exit_nor_the_delete() {
+    lab::test(|node| {
+        for is_stalled in [true, false] {
+            let task = node.draft(Spec::new(&["yes"])).io(unread()).launch();
+            let _reader = is_stalled.then(|| open_without_reading(&task.streams.stdout));
+            procs::await_idle(task.pid());
+            procs::await_idle(task.shim_pid());
+            assert_eq!(task.kill(SIGKILL).and(task.wait()).and(task.delete()).unwrap(), 137);
+        }
+    });
+}
+
+#[test]
+fn a_reader_that_wakes_after_the_delete_still_gets_every_byte() {
+    lab::test(|node| {
+        let task =
+            node.draft(Spec::new(&["head", "-c", "120000", "/dev/zero"])).io(unread()).launch();
+        let mut reader = open_without_reading(&task.streams.stdout);
+        task.wait().and(task.delete()).unwrap();
+        assert_eq!(reader.read_to_end(&mut Vec::new()).unwrap(), 120_000);
+    });
+}
+
+#[test]
+fn a_full_log_disk_stops_neither_the_task_nor_later_lines() {
+    lab::test(|node| {
+        let disk = Mounted::new(node, "-t tmpfs -o size=64k tmpfs");
+        let (log, filler) = (disk.0.join("log"), disk.0.join("filler"));
+        fs::write(&filler, [0; 64 << 10]).unwrap();
+        let io = Io { uri: Some(format!("file://{}", log.display())), ..Io::default() };
+        let script = "seq 500000; touch /tmp/done; while :; do echo later; usleep 1000; done";
+        let task = node.draft(Spec::shell(script)).io(io).launch();
+        task.output("until [ -e /tmp/done ]; do usleep 1000; done");
+        fs::remove_file(filler).unwrap();
+        wait_until("lines are written again", || {
+            fs::read_to_string(&log).unwrap().contains("later")
+        });
+    });
+}
+
+#[test]
+fn a_pod_whose_log_disk_is_full_is_removed() {
+    lab::test(|node| {
+        node.await_cri();
+        let disk = Mounted::new(node, "-t tmpfs -o size=64k tmpfs");
+        let pod = node
+            .try_pod("rust", |config| config.log_directory = disk.0.display().to_string())
+            .unwrap();
+        pod.run("seq 20000; exec payload pause");
+        wait_until("the disk is full", || node.log().contains("no space left"));
+        pod.remove().unwrap();
+    });
+}
+
+#[test]
+fn a_logger_that_quits_costs_the_task_only_its_output() {
+    lab::test(|node| {
+        let uri = format!(
+            "binary://{}?log-to={}&quit",
+            lab::program("payload").display(),
+            node.scratch().display()
+        );
+        let task = node
+            .draft(Spec::new(&["seq", "500000"]))
+            .io(Io { uri: Some(uri), ..Io::default() })
+            .launch();
+        assert_eq!(task.wait().unwrap(), 0);
+    });
+}
+
+#[test]
+fn a_shim_whose_own_log_is_full_or_unread_carries_on_and_stays_idle() {
+    lab::test(|node| {
+        let bundle = node.write_bundle(node.draft(Spec::idle()));
+        nix::unistd::mkfifo(&bundle.file("log"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+        let address = bundle.command(&["-debug", "start"], b"").stdout;
+        let shim = lab::direct::Shim::connect(str::from_utf8(&address).unwrap());
+        shim.launch(&bundle);
+        // Each is logged, and together they are several times what the fifo holds.
+        for _ in 0..3000 {
+            ask!(shim, "State", StateRequest { id: &bundle.id }).unwrap();
+        }
+        procs::await_idle(shim.pid());
+        shim.remove(&bundle.id);
+    });
+}

@@ -1,0 +1,202 @@
+//! Processes in uninterruptible sleep, which SIGKILL cannot end.
+
+use std::fs;
+
+use lab::cri::{self, api};
+use lab::faults::{DeadMount, Mounted, is_attached};
+use lab::leaks::Inventory;
+use lab::task::{Status, Task};
+use lab::{Node, Spec, assert_contains, procs, wait_until};
+use nix::sys::signal::SIGKILL;
+
+use super::await_end;
+
+fn abandon_after(node: &Node, value: &str) {
+    node.configure(format!("[teardown]\nabandon_after = '{value}'"));
+}
+
+fn with_dead_mount(dead: &DeadMount, script: &str) -> Spec {
+    Spec::shell(script).bind(&dead.path, "/dead", "rbind")
+}
+
+#[track_caller]
+fn assert_queries_answer(task: &Task) {
+    assert_eq!(task.status(), Status::Running);
+    assert!(!task.pids().unwrap().is_empty());
+    task.metrics::<containerd_shim_protos::api::Empty>();
+    task.kill(SIGKILL).unwrap();
+}
+
+#[test]
+fn with_never_a_stuck_init_stays_and_answers_until_it_wakes() {
+    lab::test(|node| {
+        abandon_after(node, "never");
+        let dead = DeadMount::new(node);
+        let task = node.launch(with_dead_mount(&dead, "exec ls /dead/x"));
+        dead.await_victims(1);
+        task.kill(SIGKILL).unwrap();
+        assert!(task.delete().is_err());
+        assert_queries_answer(&task);
+        drop(dead);
+        assert_eq!(task.wait().unwrap(), 137);
+    });
+}
+
+#[test]
+fn a_pod_with_a_stuck_process_is_let_go_and_only_that_process_remains() {
+    lab::test(|node| {
+        abandon_after(node, "1s");
+        node.await_cri();
+        let modes =
+            [api::NamespaceMode::Container, api::NamespaceMode::Pod, api::NamespaceMode::Node];
+        for (mode, script) in modes
+            .into_iter()
+            .flat_map(|mode| [(mode, "exec ls /dead/x"), (mode, "ls /dead/x; true")])
+        {
+            let dead = DeadMount::new(node);
+            let before = Inventory::take(node);
+            let pod = node.try_pod("rust", |config| cri::namespaces(config).set_pid(mode)).unwrap();
+            pod.run_with(&["sh", "-c", script], |config| cri::mount(config, &dead.path, "/dead"));
+            dead.await_victims(1);
+            let stuck = procs::all().into_iter().find(|stat| stat.comm == "ls").unwrap().pid;
+            pod.remove().unwrap();
+
+            // An init that waits for the stuck process cannot end either.
+            let is_waiting = |item: &String| {
+                ["(ls)", "(sh)", "(payload)"].iter().any(|name| item.ends_with(name))
+            };
+            let is_abandoned = || {
+                fs::read_to_string(format!("/proc/{stuck}/cgroup"))
+                    .unwrap()
+                    .lines()
+                    .all(|line| line.ends_with("-abandoned"))
+            };
+            wait_until(&format!("it is abandoned ({mode:?}, {script})"), is_abandoned);
+            before.assert_only_added(node, is_waiting);
+            assert_contains(node.log(), format!("pid {stuck} (ls), in state D, waiting in "));
+            drop(dead);
+            await_end(stuck);
+            wait_until("its init has ended too", || before.added(node).is_empty());
+        }
+    });
+}
+
+#[test]
+fn an_init_that_waits_for_a_stuck_child_keeps_its_own_code() {
+    lab::test(|node| {
+        abandon_after(node, "1s");
+        let dead = DeadMount::new(node);
+        let task = node.launch(with_dead_mount(&dead, "trap 'exit 7' USR1; ls /dead/x & wait"));
+        dead.await_victims(1);
+        let init = task.pid();
+        task.kill(nix::sys::signal::SIGUSR1).unwrap();
+        wait_until("init is inside its exit", || procs::command_line(init).is_empty());
+        task.kill(SIGKILL).unwrap();
+        assert_eq!(task.wait().and(task.delete()).unwrap(), 7);
+    });
+}
+
+#[test]
+fn a_process_that_is_stuck_inside_its_own_exit_is_reported_and_swept_up_later() {
+    lab::test(|node| {
+        abandon_after(node, "1s");
+        let dead = DeadMount::new(node);
+        let task = node.launch(with_dead_mount(&dead, "exec 9</dead/file; exec payload pause"));
+        task.streams.stdout.wait_for("waiting");
+        task.kill(SIGKILL).unwrap();
+        dead.await_victims(1);
+        assert_eq!(task.wait().and(task.delete()).unwrap(), 137);
+    });
+}
+
+#[test]
+fn a_stuck_exec_delays_neither_the_exit_nor_the_delete_and_nothing_stays_once_it_wakes() {
+    lab::test(|node| {
+        let (dead, events) = (DeadMount::new(node), node.events());
+        let task = node.launch(with_dead_mount(&dead, "exec payload pause").host_namespace("pid"));
+        let exec = task.exec("exec ls /dead/x");
+        dead.await_victims(1);
+        assert_queries_answer(&task);
+        assert_eq!([task.wait().unwrap(), exec.wait().unwrap()], [137, 137]);
+        task.delete().unwrap();
+        assert_eq!(
+            events
+                .until(task.id(), "delete")
+                .iter()
+                .filter(|event| event.starts_with("exit"))
+                .count(),
+            2
+        );
+        assert!(task.cgroup("pids").exists());
+    });
+}
+
+#[test]
+fn a_leftover_whose_sweeper_died_is_swept_by_a_later_shim() {
+    lab::test(|node| {
+        let dead = DeadMount::new(node);
+        let task = node.launch(
+            with_dead_mount(&dead, "ls /dead/x & exec payload pause").host_namespace("pid"),
+        );
+        dead.await_victims(1);
+        task.kill(SIGKILL).and(task.wait()).and(task.delete()).unwrap();
+        let (id, cgroup) = (task.id().to_owned(), task.cgroup("pids"));
+        drop(task);
+        let again = || node.draft(Spec::new(&["true"])).with(|draft| draft.id.clone_from(&id));
+        assert_contains(again().refusal(), "still occupies this cgroup");
+
+        let sweeper = procs::all().into_iter().find(|stat| stat.comm == "shim:sweep").unwrap().pid;
+        procs::kill(sweeper, SIGKILL);
+        await_end(sweeper);
+        drop(dead);
+        assert!(cgroup.exists());
+        again().launch().finish().success();
+    });
+}
+
+#[test]
+fn a_disk_that_the_stuck_process_does_not_use_is_synced_and_let_go() {
+    lab::test(|node| {
+        abandon_after(node, "1s");
+        let (dead, (disk, image)) = (DeadMount::new(node), Mounted::disk(node));
+        let spec = with_dead_mount(&dead, "echo precious >'/my disk/file'; exec ls /dead/x");
+        let spec = spec
+            .bind(&disk.0, "/my disk", "rbind rshared")
+            .set("linux.rootfsPropagation", "rshared");
+        let task = node.launch(spec);
+        dead.await_victims(1);
+        task.kill(SIGKILL).and(task.wait()).and(task.delete()).unwrap();
+        assert!(fs::read(&image).unwrap().windows(8).any(|bytes| bytes == b"precious"));
+        assert!(disk.0.join("file").exists(), "the host's own mount stays");
+        drop(disk);
+        wait_until("the disk is free", || !is_attached(&image));
+    });
+}
+
+#[test]
+fn a_stuck_process_that_holds_a_writable_disk_is_not_abandoned() {
+    lab::test(|node| {
+        abandon_after(node, "1s");
+        for (script, has_own_pids) in
+            [("exec ls /dead/x 9>/disk/file", true), ("cd /disk; ls /dead/x; true", false)]
+        {
+            let (dead, (disk, _)) = (DeadMount::new(node), Mounted::disk(node));
+            let spec = with_dead_mount(&dead, script).bind(&disk.0, "/disk", "rbind");
+            let task = node.launch(if has_own_pids { spec } else { spec.host_namespace("pid") });
+            dead.await_victims(1);
+            task.kill(SIGKILL).unwrap();
+            if has_own_pids {
+                wait_until("the log says why", || node.log().contains("on a writable disk"));
+                assert_eq!(task.status(), Status::Running);
+            } else {
+                task.wait().unwrap();
+                assert_contains(
+                    task.delete().unwrap_err().message(),
+                    "still holds \"/disk\", on a writable disk",
+                );
+            }
+            drop(dead);
+            assert_eq!(task.wait().and(task.delete()).unwrap(), 137);
+        }
+    });
+}

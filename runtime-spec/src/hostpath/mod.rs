@@ -1,0 +1,198 @@
+//! Whether a bind source may be mounted: a pure function of policy and evidence.
+//!
+//! The shim gathers the evidence and acts on the verdict. `docs/hostpath.md` explains why.
+
+pub mod annotation;
+pub mod birth;
+mod pattern;
+mod types;
+
+use std::collections::BTreeMap;
+use std::path::{Component, Path, PathBuf};
+use std::time::Duration;
+
+use serde::Deserialize;
+
+pub use self::pattern::Pattern;
+pub use self::types::{Found, Type};
+use crate::settings;
+
+/// The `[hostpath]` table of the node's settings.
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Policy {
+    pub missing: Missing,
+    #[serde(deserialize_with = "settings::wait")]
+    pub wait: Duration,
+    #[serde(rename = "rule")]
+    pub rules: Vec<Rule>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub enum Missing {
+    Refuse,
+    Static,
+    Warn,
+    Allow,
+}
+
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Rule {
+    pub path: Pattern,
+    #[serde(rename = "type")]
+    pub expected: Type,
+}
+
+/// What a spec's annotations say about the container's pod.
+#[derive(Debug, Clone, Copy)]
+pub struct Pod<'a>(pub &'a BTreeMap<String, String>);
+
+/// Who made what was found.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    /// As far as anyone can tell, it is meant to be there.
+    Host,
+    /// containerd made it because this container's source was missing.
+    MadeForThis,
+    /// The same for another container, whose shim is the one to remove it.
+    MadeForAnother,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Verdict {
+    Mount,
+    /// Mount it, and log that containerd has made it.
+    Warn,
+    /// Remove the directory, and judge again.
+    Undo,
+    /// Create it, and judge again.
+    Create,
+    /// Refuse, unless it appears in time.
+    Absent,
+    WrongType,
+}
+
+impl Policy {
+    /// The type that `source` must have, if anything says. `resolve` follows a path's symlinks.
+    pub fn expected(
+        &self,
+        source: &Path,
+        annotated: &[annotation::Entry],
+        resolve: impl Fn(&Path) -> PathBuf,
+    ) -> Option<Type> {
+        if self.rules.is_empty() && annotated.is_empty() {
+            return None;
+        }
+        let resolved = resolve(source);
+        let ruled = self.rules.iter().find(|rule| {
+            rule.path.matches(source) || rule.path.resolved(&resolve).matches(&resolved)
+        });
+        ruled.map(|rule| rule.expected).or_else(|| {
+            let exact = annotated.iter().find(|entry| entry.path == source);
+            let entry = exact.or_else(|| annotated.iter().find(|e| resolve(&e.path) == resolved));
+            entry.map(|entry| entry.expected)
+        })
+    }
+
+    pub fn judge(&self, pod: Pod, expected: Option<Type>, found: Found, origin: Origin) -> Verdict {
+        let wanted = expected.unwrap_or(Type::Any);
+        let refuses_missing = match self.missing {
+            Missing::Refuse => true,
+            Missing::Static => pod.is_static() || expected.is_some(),
+            Missing::Warn | Missing::Allow => false,
+        };
+        match (found, origin) {
+            (Found::Nothing, _) if wanted.creates() => Verdict::Create,
+            (Found::Nothing | Found::DanglingSymlink, _) => Verdict::Absent,
+            (_, Origin::Host) if wanted.admits(found) => Verdict::Mount,
+            (_, Origin::Host) => Verdict::WrongType,
+            _ if wanted == Type::DirectoryOrCreate => Verdict::Mount,
+            _ if wanted.admits(found) && self.missing == Missing::Allow => Verdict::Mount,
+            _ if wanted.admits(found) && !refuses_missing => Verdict::Warn,
+            (_, Origin::MadeForThis) => Verdict::Undo,
+            (_, Origin::MadeForAnother) => Verdict::Absent,
+        }
+    }
+
+    /// Before the pod has any container: what would the verdict on one be?
+    pub fn foresee(&self, pod: Pod, expected: Option<Type>, found: Found) -> Verdict {
+        match found {
+            Found::Nothing if expected.is_some_and(Type::creates) => Verdict::Mount,
+            Found::Nothing => self.judge(pod, expected, Found::Directory, Origin::MadeForAnother),
+            _ => self.judge(pod, expected, found, Origin::Host),
+        }
+    }
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self { missing: Missing::Refuse, wait: Duration::from_secs(10), rules: Vec::new() }
+    }
+}
+
+impl TryFrom<String> for Missing {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        match name.trim().to_ascii_lowercase().as_str() {
+            "refuse" => Ok(Self::Refuse),
+            "static" => Ok(Self::Static),
+            "warn" => Ok(Self::Warn),
+            "allow" => Ok(Self::Allow),
+            _ => {
+                Err(format!("unknown mode {name:?}; the modes are refuse, static, warn and allow"))
+            }
+        }
+    }
+}
+
+/// The name of CRI's own directory under both containerd's root and its state.
+pub const CRI_DIRECTORY: &str = "io.containerd.grpc.v1.cri";
+
+impl<'a> Pod<'a> {
+    /// Whether this is one of a pod's own containers, for which containerd makes what is missing.
+    pub fn is_member(self) -> bool {
+        self.get("io.kubernetes.cri.container-type") == Some("container")
+    }
+
+    pub fn is_sandbox(self) -> bool {
+        self.get("io.kubernetes.cri.container-type") == Some("sandbox")
+    }
+
+    /// kubelet overwrites this key, so a pod's author cannot claim it.
+    pub fn is_static(self) -> bool {
+        matches!(self.get("kubernetes.io/config.source"), Some("file" | "http"))
+    }
+
+    /// Whether kubelet or containerd provides `source`. Any pod has such mounts, so nothing that
+    /// its author writes may apply to them.
+    pub fn is_provided(self, source: &Path) -> bool {
+        let names: Vec<_> = source.components().map(Component::as_os_str).collect();
+        let uid = self.get("io.kubernetes.cri.sandbox-uid");
+        let is_pods_own = |pair: &[_]| pair[0] == "pods" && uid.is_some_and(|uid| pair[1] == uid);
+        self.is_sandbox()
+            || self.is_member()
+                && (names.windows(2).any(is_pods_own) || names.iter().any(|n| *n == CRI_DIRECTORY))
+    }
+
+    fn get(self, key: &str) -> Option<&'a str> {
+        self.0.get(key).map(String::as_str)
+    }
+}
+
+/// An absolute path without `.`, doubled slashes or a trailing one.
+fn clean_path(text: &str) -> Result<PathBuf, String> {
+    const MAX_BYTES: usize = 4095;
+    let path = Path::new(text.trim());
+    if text.len() > MAX_BYTES {
+        Err(format!("a path is longer than the limit of {MAX_BYTES} bytes"))
+    } else if !path.is_absolute() {
+        Err(format!("the path {path:?} is not absolute"))
+    } else if path.components().any(|part| part == Component::ParentDir) || text.contains('\0') {
+        Err(format!("the path {path:?} contains \"..\" or NUL"))
+    } else {
+        Ok(path.components().collect())
+    }
+}

@@ -1,0 +1,89 @@
+//! Processes that SIGKILL cannot end, because they sleep in the kernel on a dead mount or disk.
+//!
+//! They will never run user code again, so it is safe to go on without them, unless they keep a
+//! disk in use. All of this can block, so it is for helpers and commands.
+
+mod disks;
+
+use std::collections::BTreeSet;
+use std::{fmt, fs};
+
+use nix::unistd::Pid;
+use procfs::FromRead;
+use procfs::process::Stat;
+
+use super::record::{Exit, Identity, Record};
+use crate::error::Result;
+
+pub struct Thread {
+    pub pid: Pid,
+    pub id: i32,
+    name: String,
+    state: char,
+    is_exiting: bool,
+}
+
+/// Every thread that the task still has, but for those that only wait to be reaped.
+pub fn threads(record: &Record) -> Vec<Thread> {
+    let mut pids = record.cgroup.pids();
+    // It may have left the cgroup.
+    pids.extend(record.init.and_then(Identity::open).map(|init| init.pid));
+    threads_of(&pids)
+}
+
+pub fn threads_of(pids: &BTreeSet<Pid>) -> Vec<Thread> {
+    let of_process = |pid: Pid| {
+        let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+        let stats = entries.filter_map(|entry| Stat::from_file(entry.path().join("stat")).ok());
+        stats.filter(|stat| !matches!(stat.state, 'Z' | 'X')).map(move |stat| Thread {
+            pid,
+            id: stat.pid,
+            is_exiting: Identity::is_exiting(&stat),
+            state: stat.state,
+            name: stat.comm,
+        })
+    };
+    pids.iter().copied().flat_map(of_process).collect()
+}
+
+/// Lets go of the task's volumes. Fails if that would put data at risk.
+pub fn release_volumes(record: &Record) -> Result<Vec<Thread>> {
+    let threads = threads(record);
+    disks::release(record, &threads).map(|()| threads)
+}
+
+/// Releases the volumes, and moves what is left out of the task's cgroup.
+pub fn abandon(record: &Record) -> Result<()> {
+    let threads = release_volumes(record)?;
+    record.cgroup.evict()?;
+    threads.iter().for_each(|thread| log::warn!("{}: abandoned {thread}", record.id));
+    Ok(())
+}
+
+/// For an init that cannot be reaped. One that waits for a stuck child already has its status.
+pub fn exit_status(init: Pid) -> u32 {
+    let stat = Stat::from_file(format!("/proc/{init}/stat")).ok().filter(Identity::is_exiting);
+    match stat.and_then(|stat| stat.exit_code) {
+        Some(code) if libc::WIFEXITED(code) => libc::WEXITSTATUS(code).unsigned_abs(),
+        Some(code) => 128 + libc::WTERMSIG(code).unsigned_abs(),
+        None => Exit::KILLED,
+    }
+}
+
+impl Thread {
+    pub fn is_uninterruptible(&self) -> bool {
+        self.state == 'D'
+    }
+
+    fn file(&self, name: &str) -> String {
+        format!("/proc/{}/task/{}/{name}", self.pid, self.id)
+    }
+}
+
+impl fmt::Display for Thread {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let Self { pid, name, state, .. } = self;
+        let channel = fs::read_to_string(self.file("wchan")).unwrap_or_default();
+        write!(out, "pid {pid} ({}), in state {state}, waiting in {channel}", name.escape_debug())
+    }
+}
