@@ -83,7 +83,10 @@ fn serve(mut device: &File, request: &[u8], ignored: &AtomicU32) {
         GETATTR => Ok([&[0; 4][..], &attributes(request[16].into())].concat()),
         LOOKUP if &request[40..] == b"file\0" => Ok([&[2][..], &[0; 9], &attributes(2)].concat()),
         OPEN => Ok(vec![0; 4]),
-        LOOKUP | FLUSH => return drop(ignored.fetch_add(1, Ordering::Relaxed)),
+        LOOKUP | FLUSH => {
+            ignored.fetch_add(1, Ordering::Relaxed);
+            return;
+        }
         FORGET | INTERRUPT => return,
         _ => Err(-libc::ENOSYS),
     };

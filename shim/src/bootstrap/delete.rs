@@ -22,6 +22,9 @@ pub(super) fn run(flags: &Flags) -> Result<()> {
     let bundle =
         flags.bundle.clone().map_or_else(std::env::current_dir, Ok).context("find the bundle")?;
     let file = RecordFile::of(&bundle, &flags.id);
+    let socket = file.load()?.map_or_else(|| socket_of(&bundle, &flags.id), |record| record.socket);
+    // This waits for a dying shim, so the record is read after its last word.
+    let shim_is_dead = socket::is_abandoned(&socket);
     let record = file.load()?;
     let exit = record.as_ref().and_then(|record| record.exit).unwrap_or(Exit::now(Exit::KILLED));
     let reply = DeleteResponse {
@@ -39,11 +42,8 @@ pub(super) fn run(flags: &Flags) -> Result<()> {
     logger::detach(&bundle)?;
     logger::install(&flags.id, flags.debug);
 
-    let socket = record
-        .as_ref()
-        .map_or_else(|| socket_of(&bundle, &flags.id), |record| record.socket.clone());
     let mut doomed = Vec::from_iter(record.map(|record| (file.clone(), record)));
-    if socket::is_abandoned(&socket) {
+    if shim_is_dead {
         // No `delete` will come for the other tasks that the dead shim hosted.
         let others = RecordFile::all().into_iter().filter(|other| *other != file);
         let others = others.filter_map(|file| Some((file.load().ok()??, file)));

@@ -1,14 +1,16 @@
 //! The shim's socket. Its name follows from the task, so the `delete` command can find it.
 
 use std::fs::{self, DirBuilder, Permissions};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr};
 
+use crate::child::readable_within;
 use crate::error::{Context, Error, Result, Tolerate};
 use crate::names;
 
@@ -33,11 +35,17 @@ pub(super) fn listen(path: &Path) -> Result<UnixListener> {
 }
 
 /// Whether the socket is there with no shim behind it. A stopped shim still counts as one.
-pub(super) fn is_abandoned(path: &Path) -> bool {
-    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
-    let probe = socket::socket(AddressFamily::Unix, SockType::Stream, flags, None);
-    probe.and_then(|probe| socket::connect(probe.as_raw_fd(), &UnixAddr::new(path)?))
-        == Err(Errno::ECONNREFUSED)
+pub fn is_abandoned(path: &Path) -> bool {
+    let connect = || {
+        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+        let probe = socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
+        socket::connect(probe.as_raw_fd(), &UnixAddr::new(path)?).map(|()| probe)
+    };
+    // A dying shim may have closed containerd's connection and not yet its listener.
+    if let Ok(probe) = connect() {
+        let _ = readable_within(probe.as_fd(), Duration::from_millis(500));
+    }
+    connect().is_err_and(|errno| errno == Errno::ECONNREFUSED)
 }
 
 impl Socket {

@@ -112,7 +112,7 @@ async fn state(shim: &Shim, request: api::StateRequest, _: &Caller) -> Result<ap
         // containerd shows this as the process's own id.
         id: if request.exec_id.is_empty() { request.id } else { request.exec_id.clone() },
         exec_id: request.exec_id,
-        bundle: task.bundle.to_string_lossy().into_owned(),
+        bundle: task.record.bundle.to_string_lossy().into_owned(),
         pid: pid_number(process.pid()),
         status: status.into(),
         stdin,
@@ -194,7 +194,7 @@ async fn update(shim: &Shim, request: api::UpdateTaskRequest, _: &Caller) -> Res
 }
 
 async fn stats(shim: &Shim, request: api::StatsRequest, _: &Caller) -> Result<api::StatsResponse> {
-    let stats = metrics::collect(&shim.host.task(&request.id)?.cgroup)?;
+    let stats = metrics::collect(&shim.host.task(&request.id)?.record.cgroup)?;
     Ok(api::StatsResponse { stats: Some(stats).into(), ..Default::default() })
 }
 

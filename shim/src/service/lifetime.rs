@@ -53,8 +53,8 @@ impl Lifetime {
                 break;
             }
             let patience = match host.is_empty() {
-                // containerd is away. It may come back without some of our tasks.
-                false => is_alone.then_some(2 * SECOND),
+                // containerd may come back without some of our tasks, or have had one killed.
+                false => (is_alone || host.has_stopped_task()).then_some(2 * SECOND),
                 true if is_alone && now.ever => break,
                 true if wish.to_shut_down => Some(SECOND),
                 // The Shutdown never came, or the client.

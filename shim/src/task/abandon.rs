@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::record::{Exit, Record};
 use super::{Task, stuck, teardown};
 use crate::child::Helper;
-use crate::error::{Context, Error, Result, fail};
+use crate::error::{Context, Result, fail};
 
 /// It may have a disk to sync.
 const ABANDON_LIMIT: Duration = Duration::from_secs(60);
@@ -14,14 +14,14 @@ impl Task {
     /// Returns only if init outlives SIGKILL for too long and can safely be left behind.
     pub(super) async fn abandoned(&self) -> Exit {
         let _ = self.doomed.subscribe().wait_for(|doomed| *doomed).await;
-        let Some((patience, init)) = self.traits.abandon_after.zip(self.init.pid()) else {
+        let Some((patience, init)) = self.record.abandon_after.zip(self.init.pid()) else {
             return std::future::pending().await;
         };
         loop {
             // Even a healthy process needs a moment to die.
             tokio::time::sleep(patience.max(Duration::from_secs(1))).await;
             let abandoned = Box::pin(self.with_record(ABANDON_LIMIT, stuck::abandon)).await;
-            if abandoned.or_warn(format_args!("{}: not abandoned", self.id)).is_some() {
+            if abandoned.or_warn(format_args!("{}: not abandoned", self.record.id)).is_some() {
                 return Exit::now(stuck::exit_status(init));
             }
         }
@@ -29,7 +29,7 @@ impl Task {
 
     /// Init has ended, but others may not have. Fails if the task must stay for their sake.
     pub(super) async fn part_with_survivors(&self) -> Result<()> {
-        if self.cgroup.pids().is_empty() {
+        if self.record.cgroup.pids().is_empty() {
             return Ok(());
         }
         let limit = teardown::DELETE_LIMIT / 2;
@@ -45,7 +45,7 @@ impl Task {
             stuck::release_volumes(record).map(drop)
         };
         let parted = self.with_record(limit, part).await.context("cannot delete the task yet");
-        parted.inspect_err(|error| log::warn!("{}: {error}", self.id))
+        parted.inspect_err(|error| log::warn!("{}: {error}", self.record.id))
     }
 
     async fn with_record(
@@ -53,8 +53,7 @@ impl Task {
         limit: Duration,
         work: impl Fn(&Record) -> Result<()>,
     ) -> Result<()> {
-        // Without a record the task has been torn down behind our back, and is a sweeper's now.
-        let work = || self.record.load()?.as_ref().map_or(Ok::<_, Error>(()), &work);
+        let work = || if self.is_superseded() { Ok(()) } else { work(&self.record) };
         Helper::new(c"shim:abandon").call(work)?.answer(limit).await
     }
 }

@@ -3,7 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use runtime_spec::cgroup_path::CgroupPath;
 use runtime_spec::namespaces::Kind as Namespace;
@@ -43,7 +43,6 @@ pub(super) struct Traits {
     pub has_own_pid_namespace: bool,
     pub has_start_hooks: bool,
     pub has_poststart_hooks: bool,
-    pub abandon_after: Option<Duration>,
 }
 
 impl Task {
@@ -53,40 +52,37 @@ impl Task {
         request: Request,
         [caller, deleter]: [&Caller; 2],
     ) -> Result<Rc<Self>> {
-        let record = RecordFile::of(&request.bundle, &request.id);
-        let created =
-            caller.while_waiting(deleter.while_waiting(Self::build(host, request, &record))).await;
+        let file = RecordFile::of(&request.bundle, &request.id);
+        let build = Self::build(host, request, &file);
+        let created = caller.while_waiting(deleter.while_waiting(build)).await;
         // A refusal may be about another shim's record, which is not ours to tear down.
-        if created.is_err()
-            && record.load().is_ok_and(|found| found.is_some_and(|r| r.shim == host.identity))
-        {
-            teardown::in_helper(&record, teardown::DELETE_LIMIT).await;
+        if created.is_err() && file.owner() == Some(host.identity) {
+            teardown::in_helper(&file, teardown::DELETE_LIMIT).await;
         }
         created
     }
 
-    async fn build(host: &Rc<Host>, request: Request, record: &RecordFile) -> Result<Rc<Self>> {
+    async fn build(host: &Rc<Host>, request: Request, file: &RecordFile) -> Result<Rc<Self>> {
         let io = Prepared::open(&request.targets, &host.namespace, &request.id).await?;
         crash::point("create-streams");
         let builder = Helper::new(c"shim:create")
             .keep(io.streams().fds())
-            .spawn(|_, shim| in_builder(host, &request, record, io.streams(), shim))
+            .spawn(|_, shim| in_builder(host, &request, file, io.streams(), shim))
             .context("fork")?;
-        let (parked, (cgroup, traits)) = Parked::take_over(builder.receive(BUILD_LIMIT).await?)?;
+        let (parked, (record, traits)): (_, (Record, _)) =
+            Parked::take_over(builder.receive(BUILD_LIMIT).await?)?;
         builder.release();
         crash::point("create-received");
 
-        let oom = OomWatch::new(&cgroup).context("watch for OOM kills")?;
-        let Request { id, bundle, rootfs, targets, options, .. } = request;
+        let oom = OomWatch::new(&record.cgroup).context("watch for OOM kills")?;
+        let Request { rootfs, targets, options, .. } = request;
         let init = Process::new(targets.clone(), Vec::new());
         let reaped = init.adopt(parked, io, &host.reaper)?;
         let task = Rc::new(Self {
-            id,
-            bundle,
-            cgroup,
+            record,
             init,
             host: host.clone(),
-            record: record.clone(),
+            file: file.clone(),
             options,
             traits,
             execs: Default::default(),
@@ -96,7 +92,7 @@ impl Task {
         });
         task.publish(Event::Created {
             pid: task.init.pid(),
-            bundle: task.bundle.clone(),
+            bundle: task.record.bundle.clone(),
             rootfs,
             targets,
         });
@@ -171,9 +167,8 @@ fn in_builder(
         has_own_pid_namespace: plan.namespaces.creates(Namespace::Pid),
         has_start_hooks: !plan.hooks.start_container.is_empty(),
         has_poststart_hooks: !plan.hooks.poststart.is_empty(),
-        abandon_after,
     };
-    parked.hand_over(shim, (&cgroup, traits))
+    parked.hand_over(shim, (Record { poststop: None, ..record }, traits))
 }
 
 /// Where runc would put a container whose spec does not say.

@@ -22,7 +22,7 @@ impl Task {
     pub fn add_exec(&self, exec_id: String, targets: Targets, spec: Vec<u8>) -> Result<()> {
         runtime_spec::check_id("exec id", &exec_id)?;
         // An exit event with the task's own id means init.
-        if exec_id == self.id || self.execs.borrow().contains_key(&exec_id) {
+        if exec_id == self.record.id || self.execs.borrow().contains_key(&exec_id) {
             return Err(Error::new(Kind::Exists, format_args!("id {exec_id} already exists")));
         }
         self.require_open_to_execs()?;
@@ -70,12 +70,12 @@ impl Task {
 
     async fn build_exec(&self, exec: &Process) -> Result<(Parked, Prepared)> {
         self.require_open_to_execs()?;
-        let io = Prepared::open(&exec.targets, &self.host.namespace, &self.id).await?;
+        let io = Prepared::open(&exec.targets, &self.host.namespace, &self.record.id).await?;
         let (init, spec) = (self.init.live_handle()?, exec.spec.take());
         let builder = Helper::new(c"shim:exec")
             .keep(io.streams().fds().chain([init.as_fd()]))
             .spawn(|_, shim| {
-                let plan = bundle::read_plan(&self.bundle)?;
+                let plan = bundle::read_plan(&self.record.bundle)?;
                 let process = plan.exec(&spec).context("the process spec")?;
                 engine::exec(&self.container(&plan), init, &process, io.streams())?
                     .hand_over(shim, ())

@@ -11,6 +11,7 @@ use super::events::Event;
 use super::process::{Process, Stage};
 use super::record::Exit;
 use crate::cgroup::oom::OomWatch;
+use crate::error::Context;
 
 /// How long init's exit waits for execs that have been killed with it.
 const EXEC_PATIENCE: Duration = Duration::from_secs(3);
@@ -38,7 +39,9 @@ impl Task {
             never = report_ooms => never,
         };
         self.init.end_streams();
-        self.update_record(|record| record.exit = Some(exit));
+        if self.file.owner() == Some(self.host.identity) {
+            self.record_exit(exit).or_warn(format_args!("{}: record the exit", self.record.id));
+        }
         crate::crash::point("exit-recorded");
 
         let killed_unasked = exit.status == Exit::KILLED && !self.is_doomed();
@@ -48,14 +51,14 @@ impl Task {
         }
         // A PID namespace takes its members along when its init ends. Without one, we must.
         if !self.traits.has_own_pid_namespace {
-            self.cgroup.kill();
+            self.kill_cgroup();
         }
         self.finish_execs().await;
         if saw_oom {
             // CRI learns of the exit from Wait and of its reason from the event.
             self.host.events.flush(OOM_PATIENCE).await;
         }
-        self.report_exit(&self.id, &self.init, exit);
+        self.report_exit(&self.record.id, &self.init, exit);
         self.host.announce_change();
     }
 
@@ -73,7 +76,7 @@ impl Task {
             for (exec_id, exec) in started.iter().filter(|(_, exec)| exec.exit().is_none()) {
                 log::warn!(
                     "{}: exec {exec_id} has outlived SIGKILL, and is reported as killed",
-                    self.id
+                    self.record.id
                 );
                 exec.end_streams();
                 self.report_exit(exec_id, exec, Exit::now(Exit::KILLED));

@@ -73,6 +73,10 @@ impl Host {
             || self.tasks().iter().any(|task| task.init.exit().is_none())
     }
 
+    pub fn has_stopped_task(&self) -> bool {
+        self.tasks.borrow().values().any(|task| task.init.exit().is_some())
+    }
+
     /// Fires when a task comes, stops or goes.
     pub fn changes(&self) -> watch::Receiver<()> {
         self.changes.subscribe()
@@ -118,10 +122,11 @@ impl Host {
     /// Ends the tasks that containerd has forgotten while it was away, and will never delete.
     pub async fn delete_forgotten(&self) {
         for task in self.tasks() {
-            if !task.record.exists() || task.bundle.try_exists().is_ok_and(|exists| !exists) {
-                log::warn!("{}: containerd has forgotten this task, so it is removed", task.id);
+            if task.is_superseded() || !task.has_bundle() {
+                let id = &task.record.id;
+                log::warn!("{id}: containerd has forgotten this task, so it is removed");
                 task.kill_everything();
-                self.delete(&task.id).await.or_warn("remove it");
+                self.delete(id).await.or_warn("remove it");
             }
         }
     }

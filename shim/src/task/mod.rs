@@ -15,7 +15,6 @@ pub mod teardown;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -29,7 +28,6 @@ use self::events::Event;
 use self::host::{Caller, Host};
 use self::process::{Process, Stage};
 use self::record::{Exit, Record, RecordFile};
-use crate::cgroup::Cgroup;
 use crate::child::Helper;
 use crate::error::{Context, Error, Kind, Result};
 use crate::{bundle, crash, engine};
@@ -40,12 +38,11 @@ const FREEZE_LIMIT: Duration = Duration::from_secs(10);
 const UPDATE_LIMIT: Duration = Duration::from_secs(40);
 
 pub struct Task {
-    pub id: String,
-    pub bundle: PathBuf,
-    pub cgroup: Cgroup,
+    /// As it was at Create, without the hooks, which can be large.
+    pub record: Record,
     pub init: Rc<Process>,
     host: Rc<Host>,
-    record: RecordFile,
+    file: RecordFile,
     options: engine::Options,
     traits: create::Traits,
     execs: RefCell<BTreeMap<String, Rc<Process>>>,
@@ -87,7 +84,7 @@ impl Task {
     /// Every process in the container, each with its exec id if it has one. Never empty:
     /// containerd would take that for a leak, and discard the exit status.
     pub fn pids(&self) -> Vec<(Pid, Option<String>)> {
-        let mut pids = self.cgroup.pids();
+        let mut pids = self.record.cgroup.pids();
         if pids.is_empty() {
             pids.extend(self.init.pid());
         }
@@ -126,7 +123,7 @@ impl Task {
 
     async fn run_poststart_hooks(&self, pid: Pid) -> Result<()> {
         let helper = Helper::new(c"shim:hooks").call(|| {
-            let plan = bundle::read_plan(&self.bundle)?;
+            let plan = bundle::read_plan(&self.record.bundle)?;
             let state = || self.container(&plan).state(hooks::Status::Running, Some(pid));
             engine::hooks::run("poststart", &plan.hooks.poststart, state, None)
         })?;
@@ -140,7 +137,9 @@ impl Task {
         process.require_alive()?;
         match (exec_id.is_empty(), signal) {
             (true, libc::SIGKILL) => self.kill_everything(),
-            (true, _) if all && process.stage() != Stage::Created => self.cgroup.signal(signal),
+            (true, _) if all && process.stage() != Stage::Created => {
+                self.record.cgroup.signal(signal)
+            }
             // So that a probe that has timed out leaves no children.
             (false, libc::SIGKILL) => process.kill_group(),
             _ => process.signal(signal)?,
@@ -152,7 +151,7 @@ impl Task {
         self.doomed.send_replace(true);
         // By itself too, since a privileged init can leave its cgroup.
         let _ = self.init.signal(libc::SIGKILL);
-        self.cgroup.kill();
+        self.kill_cgroup();
     }
 
     fn is_doomed(&self) -> bool {
@@ -162,11 +161,12 @@ impl Task {
     pub async fn pause(&self) -> Result<()> {
         let _changing = self.changing.lock().await;
         self.require(Status::Running, "pause")?;
-        let freezer = Helper::new(c"shim:pause").call(|| self.cgroup.freeze(FREEZE_LIMIT))?;
+        let freezer =
+            Helper::new(c"shim:pause").call(|| self.record.cgroup.freeze(FREEZE_LIMIT))?;
         let frozen = freezer.answer::<()>(FREEZE_LIMIT * 2).await;
         if frozen.is_err() || self.is_doomed() || !self.init.is_alive() {
             // The freeze may have overtaken a SIGKILL, and on v1 would hold it back.
-            self.cgroup.thaw().or_warn("undo a pause");
+            self.record.cgroup.thaw().or_warn("undo a pause");
             return frozen.and(Err(wrong_state("pause", Status::Stopped)));
         }
         self.paused.set(true);
@@ -177,7 +177,7 @@ impl Task {
     pub async fn resume(&self) -> Result<()> {
         let _changing = self.changing.lock().await;
         self.require(Status::Paused, "resume")?;
-        self.cgroup.thaw()?;
+        self.record.cgroup.thaw()?;
         self.paused.set(false);
         self.publish(Event::Resumed);
         Ok(())
@@ -188,7 +188,7 @@ impl Task {
         let _changing = self.changing.lock().await;
         self.init.require_alive()?;
         let helper = Helper::new(c"shim:update")
-            .call(|| self.cgroup.update(&Resources::parse(resources)?))?;
+            .call(|| self.record.cgroup.update(&Resources::parse(resources)?))?;
         helper.answer(UPDATE_LIMIT).await.context("update the resources")
     }
 
@@ -204,17 +204,25 @@ impl Task {
         }
         let stopped = tokio::time::timeout(teardown::DELETE_LIMIT / 2, self.init.stopped()).await;
         let exit = stopped.map_err(|_| Error::failed("the container has not stopped yet"))?;
-        self.part_with_survivors().await?;
+        let is_ours = !self.is_superseded();
+        if is_ours {
+            self.part_with_survivors().await?;
+        }
         crash::point("delete-asked");
 
         let left = deadline.saturating_duration_since(tokio::time::Instant::now());
         let processes: Vec<_> =
             self.execs.take().into_values().chain([self.init.clone()]).collect();
         let closing = processes.iter().map(|process| process.close(left));
-        tokio::join!(
-            teardown::in_helper(&self.record, left),
-            futures_util::future::join_all(closing)
-        );
+        let tearing_down = async {
+            if is_ours {
+                if !self.file.exists() {
+                    self.record_exit(exit).or_warn("restore the record");
+                }
+                teardown::in_helper(&self.file, left).await;
+            }
+        };
+        tokio::join!(tearing_down, futures_util::future::join_all(closing));
         crash::point("delete-done");
         self.publish(Event::Deleted { pid: self.init.pid(), exit });
         Ok(exit)
@@ -229,16 +237,37 @@ impl Task {
     }
 
     fn container<'a>(&'a self, plan: &'a runtime_spec::Plan) -> engine::Container<'a> {
-        let Self { id, bundle, cgroup, options, .. } = self;
-        engine::Container { id, bundle, plan, cgroup, options: *options }
+        let Record { id, bundle, cgroup, .. } = &self.record;
+        engine::Container { id, bundle, plan, cgroup, options: self.options }
     }
 
     fn publish(&self, event: Event) {
-        self.host.events.push(&self.id, event);
+        self.host.events.push(&self.record.id, event);
     }
 
-    fn update_record(&self, change: impl FnOnce(&mut Record)) {
-        self.record.update(change).or_warn(format_args!("{}: update the record", self.id));
+    /// containerd gives up on a shim that it cannot reach, has its task torn down, and may use the
+    /// names again. From then on, what they name is not ours to touch.
+    fn is_superseded(&self) -> bool {
+        match self.file.owner() {
+            Some(owner) => owner != self.host.identity,
+            None => !self.has_bundle(),
+        }
+    }
+
+    fn has_bundle(&self) -> bool {
+        !matches!(self.record.bundle.try_exists(), Ok(false))
+    }
+
+    fn kill_cgroup(&self) {
+        if !self.is_superseded() {
+            self.record.cgroup.kill();
+        }
+    }
+
+    fn record_exit(&self, exit: Exit) -> Result<()> {
+        let mut record = self.file.load()?.unwrap_or_else(|| self.record.clone());
+        record.exit = Some(exit);
+        self.file.save(&record)
     }
 }
 

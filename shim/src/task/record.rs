@@ -21,7 +21,7 @@ use crate::sys::pidfd::Pidfd;
 
 pub const FORMAT: u32 = 1;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Record {
     pub format: u32,
     pub shim_version: String,
@@ -45,7 +45,7 @@ pub struct Record {
     pub exit: Option<Exit>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Poststop {
     pub hooks: Vec<Hook>,
     pub state: State,
@@ -145,6 +145,11 @@ impl RecordFile {
             );
         }
         Ok(Some(record))
+    }
+
+    /// The shim that wrote it.
+    pub fn owner(&self) -> Option<Identity> {
+        Some(self.load().ok()??.shim)
     }
 
     /// By rename, so that a reader sees the old record or the new one. `/run` needs no fsync.

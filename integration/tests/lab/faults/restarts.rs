@@ -115,15 +115,19 @@ fn a_task_created_before_a_restart_starts_after_it() {
 }
 
 #[test]
-fn a_shim_that_was_frozen_over_a_restart_goes_when_it_wakes() {
+fn a_shim_that_was_frozen_over_a_restart_goes_when_it_wakes_and_spares_its_successor() {
     lab::test(|node| {
-        let task = node.launch(Spec::idle());
+        let spec = Spec::idle().host_namespace("pid");
+        let task = node.launch(spec.clone());
         let (init, shim) = (task.pid(), task.shim_pid());
         procs::kill(shim, SIGSTOP);
         node.restart_containerd(SIGKILL);
         await_end(init);
+        node.forget_container(task.id());
+        let successor = node.draft(spec).with(|draft| draft.id = task.id().into()).launch();
         procs::kill(shim, SIGCONT);
         await_end(shim);
+        assert_eq!(successor.output("echo unharmed"), "unharmed\n");
     });
 }
 

@@ -71,10 +71,6 @@ pub fn exit_status(init: Pid) -> u32 {
 }
 
 impl Thread {
-    pub fn is_uninterruptible(&self) -> bool {
-        self.state == 'D'
-    }
-
     fn file(&self, name: &str) -> String {
         format!("/proc/{}/task/{}/{name}", self.pid, self.id)
     }
