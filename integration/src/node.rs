@@ -116,7 +116,7 @@ impl Node {
             .arg(self.config_file())
             .env_clear()
             .env("PATH", self.home.join("bin"))
-            .env("TMPDIR", &self.home)
+            .env("TMPDIR", HOME)
             .current_dir("/")
             .stdout(log.try_clone().unwrap())
             .stderr(log)

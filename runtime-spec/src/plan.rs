@@ -13,7 +13,7 @@ use crate::error::{Result, invalid, look_up, unsupported};
 use crate::hooks::Hooks;
 use crate::json;
 use crate::mount_options::{PROPAGATION, Propagation};
-use crate::mounts::Mount;
+use crate::mounts::{Mount, Source};
 use crate::namespaces::{self, Kind, Namespaces};
 use crate::process::{self, Process};
 use crate::resources::Resources;
@@ -162,6 +162,25 @@ impl Plan {
     /// Whether `/dev` comes from the host as a whole, in which case nothing is created in it.
     pub fn binds_dev(&self) -> bool {
         self.mounts.iter().any(|mount| mount.is_bind() && mount.destination == Path::new("/dev"))
+    }
+
+    pub fn bind_sources(&self) -> impl Iterator<Item = &Path> {
+        self.mounts.iter().filter_map(|mount| match &mount.source {
+            Source::Bind(bind) => Some(bind.path.as_path()),
+            _ => None,
+        })
+    }
+
+    /// The host's uid of the user who is meant to manage the container's cgroup, if anyone is.
+    pub fn cgroup_owner(&self) -> Option<u32> {
+        let is_writable = |mount: &Mount| {
+            matches!(mount.source, Source::Cgroups) && !mount.options.flags.read_only()
+        };
+        let (uid, maps) = (self.process.user.uid, self.namespaces.id_maps.as_ref());
+        let owner = maps.map_or(Some(uid), |maps| maps.uids.to_host(uid));
+        owner.filter(|_| {
+            self.namespaces.creates(Kind::Cgroup) && self.mounts.iter().any(is_writable)
+        })
     }
 
     fn check(&self) -> Result<()> {

@@ -11,7 +11,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
 use runtime_spec::hostpath::annotation::{self, Entry};
-use runtime_spec::hostpath::birth::{Directory, Window};
+use runtime_spec::hostpath::birth::{Directory, Inode, Window};
 use runtime_spec::hostpath::{Found, Missing, Origin, Pattern, Pod, Policy, Type, Verdict};
 use runtime_spec::settings::{self, Settings};
 
@@ -49,6 +49,8 @@ fn each_mode_decides_what_becomes_of_a_directory_that_containerd_made() {
         let judge = |origin| {
             cases.map(|(pod, expected)| policy.judge(Pod(pod), expected, Found::Directory, origin))
         };
+        let waits = judge(Origin::Undecided) == [Verdict::Absent; 5];
+        assert_eq!(waits, matches!(missing, Missing::Refuse | Missing::Static));
         assert_eq!(judge(Origin::MadeForThis), verdicts, "{missing:?}");
         assert!(
             !judge(Origin::MadeForAnother).contains(&Undo) && !judge(Origin::Host).contains(&Undo)
@@ -72,11 +74,15 @@ fn the_first_rule_comes_before_the_annotation_and_symlinks_do_not_hide_either() 
 #[test]
 fn only_a_birth_inside_the_window_counts() {
     let at = |seconds| UNIX_EPOCH + Duration::from_secs(seconds);
-    let window = Window { opened: at(2), closed: at(3) };
-    let seen = [Some(1), Some(2), Some(3), Some(4), None].map(|born| {
-        window.saw_birth_of(&Directory { born: born.map(at), modified: at(2), uid: 0, mode: 0o755 })
-    });
+    let first = Inode { device: 1, number: 50 };
+    let window = Window { opened: at(2), closed: at(3), first: Some(first) };
+    let saw = |born: Option<u64>, device, number| {
+        let (born, inode) = (born.map(at), Inode { device, number });
+        window.saw_birth_of(&Directory { born, modified: at(2), inode, uid: 0, mode: 0o755 })
+    };
+    let seen = [Some(1), Some(2), Some(3), Some(4), None].map(|born| saw(born, 2, 1));
     assert_eq!(seen, [false, true, true, false, false]);
+    assert_eq!([49, 51].map(|number| saw(Some(2), 1, number)), [false, true]);
 }
 
 #[test]

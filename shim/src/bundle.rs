@@ -9,8 +9,10 @@ use crate::files;
 
 /// Blocks, and allocates in proportion to the file, so it is for helpers.
 pub fn read_plan(bundle: &Path) -> Result<Plan> {
+    Plan::new(&read_config(bundle)?, bundle).context("config.json")
+}
+
+pub fn read_config(bundle: &Path) -> Result<Vec<u8>> {
     let path = bundle.join("config.json");
-    let bytes =
-        files::read_at_most(&path, MAX_JSON_BYTES + 1).context(format_args!("read {path:?}"))?;
-    Plan::new(&bytes, bundle).context("config.json")
+    files::read_at_most(&path, MAX_JSON_BYTES + 1).context(format_args!("read {path:?}"))
 }

@@ -83,7 +83,9 @@ fn an_unusable_mount_is_named_and_its_source_is_not_created() {
         for (spec, cause) in [
             (
                 Spec::idle().bind(&missing, "/mnt", "rbind"),
-                format!("mount {missing:?} on \"/mnt\": no such file or directory"),
+                format!(
+                    "{missing:?}: expected an existing path, found nothing (no such file or directory)"
+                ),
             ),
             (
                 Spec::idle().bind(node.scratch(), "/etc/passwd", "rbind"),

@@ -181,6 +181,18 @@ fn cve_2024_21626_no_descriptor_leads_back_to_the_host() {
 }
 
 #[test]
+fn cve_2024_21626_a_link_to_the_hosts_view_of_the_root_is_no_working_directory() {
+    lab::test(|node| {
+        let task = node.launch(Spec::idle().host_namespace("pid"));
+        let rootfs = node.bundle(task.id()).join("rootfs");
+        task.output(&format!("ln -s /proc/{}/root{rootfs:?} /work", std::process::id()));
+        let exec = Spec::idle().set("process.cwd", "/work").exec(&["true"]);
+        let refusal = task.try_exec(exec, Io::default()).err().expect("it is refused");
+        assert_contains(refusal.message(), "outside the container");
+    });
+}
+
+#[test]
 fn cve_2024_45310_nothing_is_created_outside_the_root() {
     lab::test(|node| {
         let canary = node.scratch();

@@ -102,6 +102,16 @@ mod systemd {
     }
 
     #[test]
+    fn a_writable_cgroup_belongs_to_the_containers_user() {
+        lab::guest_test(|node| {
+            let spec =
+                Spec::shell("cd /sys/fs/cgroup; mkdir own; stat -c %u own cgroup.procs pids.max");
+            let spec = spec.new_namespace("cgroup").mount("cgroup", "/sys/fs/cgroup", "rw");
+            assert_eq!(node.output(spec.set("process.user.uid", 1000)), "1000\n1000\n0\n");
+        });
+    }
+
+    #[test]
     fn without_a_bus_the_private_socket_serves() {
         lab::guest_test(|node| {
             shell("mv /run/dbus /run/dbus.away");

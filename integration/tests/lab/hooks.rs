@@ -28,7 +28,9 @@ fn sharing(node: &Node) -> (Spec, String) {
 fn each_kind_runs_in_its_turn_and_place_with_the_state() {
     lab::test(|node| {
         let (spec, directory) = sharing(node);
-        let script = format!("cd {directory}; cat >$KIND; echo $KIND $(hostname) >>order");
+        let script = format!(
+            "pwd >{directory}/$KIND.pwd; cd {directory}; cat >$KIND; echo $KIND $(hostname) >>order"
+        );
         let spec = KINDS.iter().fold(spec, |spec, kind| with_hook(spec, kind, hook(kind, &script)));
         let task = node.launch(spec.set("hostname", "box").set("annotations", json!({"a": "b"})));
         let (id, pid) = (task.id().to_owned(), task.pid());
@@ -42,6 +44,9 @@ fn each_kind_runs_in_its_turn_and_place_with_the_state() {
         );
         assert_eq!(order.matches(" box").count(), 1);
         assert_contains(order, "startContainer box");
+        for kind in ["prestart", "createRuntime", "poststart", "poststop"] {
+            assert_eq!(Path::new(read(&format!("{kind}.pwd")).trim()), node.bundle(&id), "{kind}");
+        }
         let statuses = ["creating", "creating", "creating", "created", "running", "stopped"];
         for (kind, status) in KINDS.into_iter().zip(statuses) {
             let state: Value = serde_json::from_str(&read(kind)).unwrap();

@@ -135,6 +135,19 @@ fn the_end_of_a_terminals_input_hangs_it_up() {
 }
 
 #[test]
+fn a_terminal_can_be_closed_and_opened_again() {
+    lab::test(|node| {
+        let script =
+            "exec <&- >&- 2>&-; touch /tmp/closed; until [ -e /tmp/go ]; do usleep 1000; done
+            echo back >/dev/console";
+        let task = node.draft(Spec::shell(script)).io(terminal()).launch();
+        task.output("until [ -e /tmp/closed ]; do usleep 1000; done");
+        task.exec("touch /tmp/go");
+        assert_eq!(task.finish().success(), "back\r\n");
+    });
+}
+
+#[test]
 fn a_terminal_loses_none_of_its_last_output() {
     lab::test(|node| {
         let task = node.draft(Spec::shell("seq 50000")).io(terminal()).launch();

@@ -9,6 +9,14 @@ use std::time::SystemTime;
 pub struct Window {
     pub opened: SystemTime,
     pub closed: SystemTime,
+    /// That of the directory that opened it, if its filesystem numbers files in order.
+    pub first: Option<Inode>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Inode {
+    pub device: u64,
+    pub number: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -16,6 +24,7 @@ pub struct Directory {
     /// Some filesystems do not keep it.
     pub born: Option<SystemTime>,
     pub modified: SystemTime,
+    pub inode: Inode,
     pub uid: u32,
     pub mode: u32,
 }
@@ -23,7 +32,9 @@ pub struct Directory {
 impl Window {
     /// The bounds count, because file times move in ticks that are longer than most windows.
     pub fn saw_birth_of(self, directory: &Directory) -> bool {
+        let Inode { device, number } = directory.inode;
         directory.born.is_some_and(|born| (self.opened..=self.closed).contains(&born))
+            && self.first.is_none_or(|first| first.device != device || first.number < number)
     }
 }
 

@@ -49,6 +49,20 @@ pub struct Rule {
 #[derive(Debug, Clone, Copy)]
 pub struct Pod<'a>(pub &'a BTreeMap<String, String>);
 
+/// As much of a `config.json` as the undo needs, so that it works for one that is refused.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Sketch {
+    pub annotations: BTreeMap<String, String>,
+    pub mounts: Vec<SketchedMount>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct SketchedMount {
+    pub source: PathBuf,
+}
+
 /// Who made what was found.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Origin {
@@ -56,8 +70,10 @@ pub enum Origin {
     Host,
     /// containerd made it because this container's source was missing.
     MadeForThis,
-    /// The same for another container, whose shim is the one to remove it.
+    /// The same for another container, which runs with it.
     MadeForAnother,
+    /// Perhaps for another container, whose shim has yet to decide whether to remove it.
+    Undecided,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -108,12 +124,18 @@ impl Policy {
             (Found::Nothing | Found::DanglingSymlink, _) => Verdict::Absent,
             (_, Origin::Host) if wanted.admits(found) => Verdict::Mount,
             (_, Origin::Host) => Verdict::WrongType,
+            (_, Origin::Undecided) if self.undoes() => Verdict::Absent,
             _ if wanted == Type::DirectoryOrCreate => Verdict::Mount,
             _ if wanted.admits(found) && self.missing == Missing::Allow => Verdict::Mount,
             _ if wanted.admits(found) && !refuses_missing => Verdict::Warn,
             (_, Origin::MadeForThis) => Verdict::Undo,
-            (_, Origin::MadeForAnother) => Verdict::Absent,
+            (_, Origin::MadeForAnother | Origin::Undecided) => Verdict::Absent,
         }
+    }
+
+    /// Whether a directory is ever removed just because containerd has made it.
+    pub fn undoes(&self) -> bool {
+        matches!(self.missing, Missing::Refuse | Missing::Static)
     }
 
     /// Before the pod has any container: what would the verdict on one be?

@@ -45,6 +45,19 @@ impl Cgroup {
         Ok(placeholder)
     }
 
+    /// Lets `owner` make cgroups below this one. As in runc, only under systemd, on v2.
+    pub fn delegate(&self, owner: u32) -> Result<()> {
+        if self.unit.is_none() || self.version() == Version::V1 {
+            return Ok(());
+        }
+        let files = fs::read_to_string("/sys/kernel/cgroup/delegate")?;
+        for file in files.lines().chain(["."]) {
+            let path = self.directory("cgroup")?.join(file);
+            std::os::unix::fs::chown(path, Some(owner), None).tolerate(Errno::ENOENT)?;
+        }
+        Ok(())
+    }
+
     /// For `CLONE_INTO_CGROUP`.
     pub fn open_unified(&self) -> Result<Option<OwnedFd>> {
         self.unified.as_ref().map(|directory| open(&directory.path)).transpose()

@@ -4,6 +4,7 @@
 //! hang or needs much memory runs in a child instead: a child can be killed or left behind.
 
 mod channel;
+pub mod file_limit;
 
 use std::ffi::CStr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -88,6 +89,7 @@ impl<'a> Helper<'a> {
     fn set_up(&self, forked: &Forked, channel: &Channel, parent: Pid) -> Result<()> {
         forked.close_all_except(&[&self.keep[..], &[channel.as_fd()]].concat())?;
         unistd::setsid()?;
+        file_limit::restore()?;
         prctl::set_name(self.name)?;
         prctl::set_pdeathsig(self.on_parent_death)?;
         if self.on_parent_death.is_some() && unistd::getppid() != parent {

@@ -114,6 +114,9 @@ fn serve_process(launch: &Launch, process: KillOnDrop, channel: Channel) -> Resu
                 // Limits wait until now because device rules could forbid making the nodes. Hooks
                 // follow them because they may allow more devices.
                 launch.container.cgroup.confine(limits, &launch.plan.device_policy)?;
+                if let Some(owner) = launch.plan.cgroup_owner() {
+                    launch.container.cgroup.delegate(owner).context("delegate the cgroup")?;
+                }
                 network::move_devices(&launch.plan.net_devices, process.get())?;
                 crash::point("create-limits");
                 run_runtime_hooks(launch, process.get().pid)?;
@@ -129,6 +132,6 @@ fn serve_process(launch: &Launch, process: KillOnDrop, channel: Channel) -> Resu
 
 fn run_runtime_hooks(launch: &Launch, pid: Pid) -> Result<()> {
     let state = || launch.container.state(Status::Creating, Some(pid));
-    hooks::run("prestart", &launch.plan.hooks.prestart, state, None)?;
-    hooks::run("createRuntime", &launch.plan.hooks.create_runtime, state, None)
+    hooks::run_on_host("prestart", &launch.plan.hooks.prestart, state)?;
+    hooks::run_on_host("createRuntime", &launch.plan.hooks.create_runtime, state)
 }

@@ -15,7 +15,7 @@ use runtime_spec::process::User;
 use super::program::{self, Program};
 use super::{Launch, Request, Role, ask};
 use crate::child::Channel;
-use crate::error::{Context, Result, Tolerate};
+use crate::error::{Context, Result, Tolerate, fail};
 use crate::sys::{process, security};
 
 /// Leaves the process with exactly the rights that its spec gives it, and finds its program.
@@ -48,8 +48,10 @@ pub(super) fn apply(launch: &Launch, builder: &Channel) -> Result<Program> {
     if !entered_as_root {
         unistd::chdir(&spec.cwd).context(doing)?;
     }
-    // This fails for a directory outside the root, however it was reached.
-    unistd::getcwd().context(format_args!("{doing}: it is outside the container"))?;
+    // A link in /proc can lead to another process's root.
+    if !process::is_below_root().context(doing)? {
+        fail!("{doing}: it is outside the container");
+    }
 
     let program = Program::find(spec, env)?;
     if spec.no_new_privileges {

@@ -30,6 +30,15 @@ pub fn run(
     })
 }
 
+/// For a helper. Hooks such as NVIDIA's resolve `root.path` against their working directory.
+pub fn run_on_host(kind: &str, hooks: &[Hook], state: impl Fn() -> State) -> Result<()> {
+    if !hooks.is_empty() {
+        // By poststop the bundle may be gone.
+        let _ = std::env::set_current_dir(state().bundle);
+    }
+    run(kind, hooks, state, None)
+}
+
 fn run_one(hook: &Hook, state: &State, default_env: Option<&[CString]>) -> Result<()> {
     // Files, not pipes: then neither a hook that reads nothing nor one that says much can block.
     let file = |name| memfd_create(name, MFdFlags::MFD_CLOEXEC).map(File::from);

@@ -1,6 +1,6 @@
 //! Looking at each path, and doing what the verdict says.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::thread::sleep;
@@ -13,6 +13,7 @@ use runtime_spec::hostpath::{Found, Origin, Pod, Policy, Type, Verdict};
 use super::Progress;
 use super::origin::Cri;
 use super::refusal::Refusal;
+use super::symlinks;
 use crate::child::Channel;
 use crate::engine::Fingerprint;
 use crate::error::{Context, Error, Result, Tolerate};
@@ -136,14 +137,9 @@ impl Inspector<'_> {
         Cri::around(self.bundle).filter(|_| self.pod.is_member())
     }
 
-    /// Follows the symlinks in as much of `path` as exists.
     fn resolve(&self, path: &Path) -> PathBuf {
         self.announce(path);
-        let resolve = |start: &Path| {
-            let rest = path.strip_prefix(start).ok()?;
-            Some(fs::canonicalize(start).ok()?.iter().chain(rest).collect())
-        };
-        path.ancestors().find_map(resolve).unwrap_or_else(|| path.to_owned())
+        symlinks::resolve(path)
     }
 
     fn announce(&self, path: &Path) {

@@ -1,6 +1,6 @@
 //! Who made a directory, going by the traces that CRI leaves while it creates a container.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -10,9 +10,9 @@ use std::time::SystemTime;
 
 use nix::errno::Errno;
 use nix::sys::stat::{Mode, umask};
-use runtime_spec::hostpath::birth::{Directory, Window};
+use nix::sys::statfs::{TMPFS_MAGIC, statfs};
+use runtime_spec::hostpath::birth::{Directory, Inode, Window};
 use runtime_spec::hostpath::{CRI_DIRECTORY, Origin};
-use runtime_spec::mounts::Source;
 
 use crate::bundle;
 use crate::error::Tolerate;
@@ -44,21 +44,27 @@ impl Cri {
     pub fn origin(&self, id: &str, path: &Path, handle: &OwnedFd) -> Origin {
         let by_handle = through(handle);
         let made = fs::metadata(&by_handle).ok().and_then(|file| self.as_made(&file));
-        let is_empty =
-            || fs::read_dir(&by_handle).is_ok_and(|mut entries| entries.next().is_none());
-        match made.filter(|directory| directory.born.is_some() && is_empty()) {
-            Some(directory)
-                if self.window(id.as_ref()).is_some_and(|w| w.saw_birth_of(&directory)) =>
-            {
-                Origin::MadeForThis
-            }
-            Some(directory)
-                if directory.is_untouched() && self.is_anothers(id, path, &directory) =>
-            {
-                Origin::MadeForAnother
-            }
-            _ => Origin::Host,
+        let Some(directory) = made.filter(|directory| directory.born.is_some()) else {
+            return Origin::Host;
+        };
+        let is_empty = fs::read_dir(&by_handle).is_ok_and(|mut entries| entries.next().is_none());
+        if is_empty && self.window(id.as_ref()).is_some_and(|w| w.saw_birth_of(&directory)) {
+            return Origin::MadeForThis;
         }
+        if !holds_only_directories(&by_handle, &mut 64) {
+            return Origin::Host;
+        }
+        let mut origin = Origin::Host;
+        for other in self.witnesses(id, &directory) {
+            let mounts_it = self.mounts(&other, path, &by_handle);
+            if mounts_it != Some(false) && self.is_waiting(&other) {
+                return Origin::Undecided;
+            }
+            if mounts_it == Some(true) && is_empty && directory.is_untouched() {
+                origin = Origin::MadeForAnother;
+            }
+        }
+        origin
     }
 
     /// Removes `path` and the parents that were made with it. `rmdir` spares whatever has content.
@@ -100,12 +106,18 @@ impl Cri {
 
     fn as_made(&self, file: &Metadata) -> Option<Directory> {
         let (born, modified) = (file.created().ok(), file.modified().ok()?);
-        let directory = Directory { born, modified, uid: file.uid(), mode: file.mode() };
+        let directory = Directory { born, modified, inode: inode(file), uid: file.uid(), mode: file.mode() };
         (file.is_dir() && directory.looks_made(self.umask)).then_some(directory)
     }
 
     fn window(&self, id: &OsStr) -> Option<Window> {
-        Some(Window { opened: self.opened(id)?, closed: self.closed(id)? })
+        self.window_until(id, self.closed(id)?)
+    }
+
+    fn window_until(&self, id: &OsStr, closed: SystemTime) -> Option<Window> {
+        let is_tmpfs = statfs(&self.state).is_ok_and(|fs| fs.filesystem_type() == TMPFS_MAGIC);
+        let first = fs::metadata(self.state.join(id)).ok().filter(|_| is_tmpfs);
+        Some(Window { opened: self.opened(id)?, closed, first: first.as_ref().map(inode) })
     }
 
     /// Before Linux 5.18 a tmpfs keeps no birth times, so both ends have a near substitute.
@@ -120,29 +132,49 @@ impl Cri {
         fifos.created().or_else(|_| fifos.modified()).ok()
     }
 
-    fn is_anothers(&self, id: &str, path: &Path, directory: &Directory) -> bool {
+    /// The other containers that were being created when `directory` was born.
+    fn witnesses(&self, id: &str, directory: &Directory) -> impl Iterator<Item = OsString> {
         let others = fs::read_dir(&self.state).into_iter().flatten().flatten();
-        others.map(|entry| entry.file_name()).filter(|other| other != id).any(|other| {
+        others.map(|entry| entry.file_name()).filter(move |other| other != id).filter(|other| {
             // The other may be in the middle of its window.
-            let closed = self.closed(&other).unwrap_or_else(SystemTime::now);
-            self.opened(&other)
-                .is_some_and(|opened| Window { opened, closed }.saw_birth_of(directory))
-                && self.may_mount(&other, path)
+            let closed = self.closed(other).unwrap_or_else(SystemTime::now);
+            self.window_until(other, closed).is_some_and(|window| window.saw_birth_of(directory))
         })
     }
 
-    /// On a busy node kubelet's own directories are born in strangers' windows too. The spec tells,
-    /// but can be read only once the other container is started. Until then the answer is "maybe".
-    fn may_mount(&self, id: &OsStr, path: &Path) -> bool {
-        if let Ok(plan) = bundle::read_plan(&self.bundles.join(id)) {
-            return plan.mounts.iter().any(|mount| {
-                matches!(&mount.source, Source::Bind(bind) if bind.path.file_name() == path.file_name())
-            });
-        }
+    /// On a busy node kubelet's own directories are born in strangers' windows too. The spec tells
+    /// whether a container mounts this one or something in it, but only once it is being started.
+    fn mounts(&self, id: &OsStr, path: &Path, by_handle: &Path) -> Option<bool> {
+        let identity = |path: &Path| fs::metadata(path).ok().as_ref().map(inode);
+        // The name comes first, so that a stranger's hung mount is seldom touched.
+        let is_it = |other: &Path| {
+            other.file_name() == path.file_name() && identity(other) == identity(by_handle)
+        };
+        let plan = bundle::read_plan(&self.bundles.join(id)).ok()?;
+        Some(plan.bind_sources().flat_map(Path::ancestors).any(is_it))
+    }
+
+    /// Whether it has neither been started, nor failed to.
+    fn is_waiting(&self, id: &OsStr) -> bool {
         let status = fs::read(self.root.join(id).join("status")).unwrap_or_default();
         let status: serde_json::Value = serde_json::from_slice(&status).unwrap_or_default();
         ["StartedAt", "FinishedAt"].iter().all(|time| status[time].as_i64().unwrap_or(0) == 0)
     }
+}
+
+/// Whether `rmdir` alone could remove the whole tree. One with more entries than `budget` is no
+/// work of containerd's.
+fn holds_only_directories(path: &Path, budget: &mut u32) -> bool {
+    fs::read_dir(path).into_iter().flatten().flatten().all(|entry| {
+        *budget = budget.saturating_sub(1);
+        *budget > 0
+            && entry.file_type().is_ok_and(|kind| kind.is_dir())
+            && holds_only_directories(&entry.path(), budget)
+    })
+}
+
+fn inode(file: &Metadata) -> Inode {
+    Inode { device: file.dev(), number: file.ino() }
 }
 
 fn through(handle: &impl AsRawFd) -> PathBuf {

@@ -39,6 +39,9 @@ impl fmt::Display for Refusal<'_> {
             (_, Origin::Host) => {
                 return out.write_str("; replace it on the node, or correct the type");
             }
+            (_, Origin::Undecided) => {
+                return out.write_str(" that containerd may have made for another container; start or remove that one");
+            }
             _ => out.write_str(" that containerd made because it was missing")?,
         }
         out.write_str("; create it on the node")?;

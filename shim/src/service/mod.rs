@@ -39,6 +39,7 @@ pub fn run(
 ) -> Result<()> {
     crate::crash::point("serve");
     nix::sys::prctl::set_child_subreaper(true)?;
+    crate::child::file_limit::raise().or_warn("raise the limit on open files");
     let runtime = Builder::new_current_thread()
         .enable_all()
         .max_io_events_per_tick(64)

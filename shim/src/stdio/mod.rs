@@ -99,6 +99,14 @@ impl Prepared {
     /// Starts relaying. `console` is the master of the process's terminal, if it has one.
     pub fn connect(self, console: Option<OwnedFd>) -> Result<Io> {
         let (phase, _) = watch::channel(Phase::Running);
+        if let Some(master) = &console {
+            // A process may close its terminal and open it again. Meanwhile the master would end.
+            let (held, phase) = (sys::io::open_terminal_peer(master)?, phase.subscribe());
+            spawn_local(async move {
+                reached(&phase, Phase::Ended).await;
+                drop(held);
+            });
+        }
         let console = console.map(End::new).transpose()?;
         let [stdin, stdout, stderr] = self.ours.map(|end| end.map(End::new).transpose());
         let [out_sink, err_sink] = self.sinks;
@@ -198,10 +206,7 @@ async fn relay_output(from: Rc<End>, sink: Option<Sink>, phase: watch::Receiver<
     if let Some(sink) = sink {
         sink.close(reached(&phase, Phase::Deleted)).await;
     }
-    if !from.is_pipe() {
-        // A process may close its terminal and carry on. Closing the master would hang it up.
-        reached(&phase, Phase::Ended).await;
-    } else if has_writers {
+    if from.is_pipe() && has_writers {
         spawn_local(discard(from));
     }
 }

@@ -184,3 +184,12 @@ pub fn set_domainname(name: &str) -> nix::Result<()> {
     // SAFETY: the name is given with its length.
     check(unsafe { libc::setdomainname(name.as_ptr().cast(), name.len()) })
 }
+
+/// Whether the working directory lies below the root. libc's `getcwd` would hide the kernel's "no"
+/// and walk up by itself, stopping at any other mount of the root's inode.
+pub fn is_below_root() -> nix::Result<bool> {
+    let mut path = [0_u8; libc::PATH_MAX as usize];
+    // SAFETY: the kernel writes at most the given number of bytes, which is the buffer's size.
+    check(unsafe { libc::syscall(libc::SYS_getcwd, path.as_mut_ptr(), path.len()) })?;
+    Ok(path[0] == b'/')
+}

@@ -13,7 +13,7 @@ const ABANDON_LIMIT: Duration = Duration::from_secs(60);
 impl Task {
     /// Returns only if init outlives SIGKILL for too long and can safely be left behind.
     pub(super) async fn abandoned(&self) -> Exit {
-        let _ = self.doomed.subscribe().wait_for(|doomed| *doomed).await;
+        self.await_doom().await;
         let Some((patience, init)) = self.record.abandon_after.zip(self.init.pid()) else {
             return std::future::pending().await;
         };

@@ -1,5 +1,7 @@
 //! Create: the shim's side, and the builder's.
 
+use std::cell::OnceCell;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -11,6 +13,7 @@ use runtime_spec::resources::Current;
 use runtime_spec::{Plan, hooks};
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_local;
+use tokio::time::timeout;
 
 use super::events::Event;
 use super::host::{Caller, Host};
@@ -19,7 +22,7 @@ use super::record::{self, Identity, Poststop, Record, RecordFile};
 use super::{BUILD_LIMIT, Task, leftover, teardown};
 use crate::cgroup::Cgroup;
 use crate::cgroup::oom::OomWatch;
-use crate::child::{Channel, Helper};
+use crate::child::{Channel, Helper, readable};
 use crate::engine::snapshot::{self, SnapshotMount};
 use crate::engine::{self, Container, Parked, Streams};
 use crate::error::{Context, Error, Kind, Result};
@@ -53,8 +56,13 @@ impl Task {
         [caller, deleter]: [&Caller; 2],
     ) -> Result<Rc<Self>> {
         let file = RecordFile::of(&request.bundle, &request.id);
-        let build = Self::build(host, request, &file);
+        let builder = OnceCell::new();
+        let build = Self::build(host, request, &file, &builder);
         let created = caller.while_waiting(deleter.while_waiting(build)).await;
+        if let Some(builder) = builder.get().filter(|_| created.is_err()) {
+            // It has been killed, but a mount or mkdir that it has begun would still land.
+            let _ = timeout(teardown::COMMAND_LIMIT, readable(builder.as_fd())).await;
+        }
         // A refusal may be about another shim's record, which is not ours to tear down.
         if created.is_err() && file.owner() == Some(host.identity) {
             teardown::in_helper(&file, teardown::DELETE_LIMIT).await;
@@ -62,13 +70,19 @@ impl Task {
         created
     }
 
-    async fn build(host: &Rc<Host>, request: Request, file: &RecordFile) -> Result<Rc<Self>> {
+    async fn build(
+        host: &Rc<Host>,
+        request: Request,
+        file: &RecordFile,
+        builder_pidfd: &OnceCell<OwnedFd>,
+    ) -> Result<Rc<Self>> {
         let io = Prepared::open(&request.targets, &host.namespace, &request.id).await?;
         crash::point("create-streams");
         let builder = Helper::new(c"shim:create")
             .keep(io.streams().fds())
             .spawn(|_, shim| in_builder(host, &request, file, io.streams(), shim))
             .context("fork")?;
+        let _ = builder_pidfd.set(builder.process().as_fd().try_clone_to_owned()?);
         let (parked, (record, traits)): (_, (Record, _)) =
             Parked::take_over(builder.receive(BUILD_LIMIT).await?)?;
         builder.release();
@@ -110,11 +124,14 @@ fn in_builder(
     shim: &Channel,
 ) -> Result<()> {
     let Request { id, bundle, options, .. } = request;
-    let plan = crate::bundle::read_plan(bundle)?;
     let settings = settings::read(request.config_path.as_deref());
     let policy = settings.as_ref().ok().map(|settings| &settings.hostpath);
-    let sources = hostpath::check(id, bundle, &plan, policy);
-    let (abandon_after, sources) = (settings?.teardown.abandon_after, sources?);
+    let plan = crate::bundle::read_plan(bundle);
+    if plan.is_err() || policy.is_none() {
+        hostpath::undo(id, bundle, policy, None);
+    }
+    let (plan, settings) = (plan?, settings?);
+    let sources = hostpath::check(id, bundle, &plan, &settings.hostpath)?;
     let cgroup = Cgroup::locate(&cgroup_path(&plan, request)?)?;
     let limits =
         plan.resources.writes(cgroup.version(), &Current::default()).context("config.json")?;
@@ -139,7 +156,7 @@ fn in_builder(
             hooks: plan.hooks.poststop.clone(),
             state: container.state(hooks::Status::Stopped, None),
         }),
-        abandon_after,
+        abandon_after: settings.teardown.abandon_after,
         pod: name("sandbox-namespace")
             .zip(name("sandbox-name"))
             .map(|(space, pod)| format!("{space}/{pod}")),

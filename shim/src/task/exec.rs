@@ -92,12 +92,16 @@ impl Task {
             return Err(Error::new(Kind::WrongState, "cannot delete a running process"));
         }
         self.execs.borrow_mut().remove(exec_id);
+        // containerd's clients expect success for one that was never started.
+        exec.set_stage(Stage::Stopped(Exit::now(0)));
         Ok((exec.pid(), exec.close(teardown::DELETE_LIMIT).await))
     }
 
     fn require_open_to_execs(&self) -> Result<()> {
         match self.status(&self.init) {
-            _ if !self.init.is_alive() => Err(wrong_state("exec", Status::Stopped)),
+            _ if !self.init.is_alive() || self.is_doomed() => {
+                Err(wrong_state("exec", Status::Stopped))
+            }
             Status::Paused => Err(wrong_state("exec", Status::Paused)),
             _ => Ok(()),
         }

@@ -15,6 +15,7 @@ use super::{stuck, teardown};
 use crate::cgroup::Cgroup;
 use crate::child::Helper;
 use crate::error::{Context, Result, fail};
+use crate::sys::pidfd;
 
 const ROUND: Duration = Duration::from_millis(500);
 
@@ -59,17 +60,28 @@ pub fn await_clear_of(bundle: &std::path::Path, cgroup: &Cgroup) -> Result<()> {
 
 /// One more try. Returns whether the leftover is gone. The caller must hold its lock.
 pub fn sweep_once(file: &RecordFile) -> Result<bool> {
-    let Some(record) = file.load()? else { return Ok(true) };
+    if let Some(record) = file.load()? {
+        try_again(file, &record)?;
+    }
+    if file.exists() {
+        return Ok(false);
+    }
+    file.remove()?;
+    let _ = fs::remove_dir(crate::names::LEFTOVERS);
+    Ok(true)
+}
+
+fn try_again(file: &RecordFile, record: &Record) -> Result<()> {
     if !record.cgroup.pids().is_empty() {
         record.cgroup.kill();
         let since = record.exit.map_or(SystemTime::UNIX_EPOCH, |exit| exit.at);
         if record.abandon_after.is_none_or(|limit| since.elapsed().unwrap_or_default() < limit) {
-            return Ok(false);
+            return Ok(());
         }
-        stuck::abandon(&record)?;
+        stuck::abandon(record)?;
     }
-    teardown::run(file, &record, Instant::now() + teardown::COMMAND_LIMIT);
-    Ok(!file.exists())
+    teardown::run(file, record, Instant::now() + teardown::COMMAND_LIMIT);
+    Ok(())
 }
 
 fn start_sweeper(file: &RecordFile) -> Result<()> {
@@ -82,10 +94,13 @@ fn start_sweeper(file: &RecordFile) -> Result<()> {
             .and(unistd::dup2_stdout(&null))
             .and(unistd::dup2_stderr(&null))?;
         std::env::set_current_dir("/")?;
+        // The exit has been reported, so the disks may be wanted elsewhere at any moment.
+        let _ = file.load().ok().flatten().as_ref().map(stuck::release_volumes);
         while !sweep_once(file).unwrap_or(false) {
             sleep(ROUND);
+            // Helpers that have failed.
+            while pidfd::reap_any().is_some() {}
         }
-        let _ = fs::remove_dir(crate::names::LEFTOVERS);
         Ok(())
     })?;
     sweeper.release();

@@ -103,12 +103,20 @@ impl Task {
         let pid = self.init.require_alive()?;
         self.init.set_stage(Stage::Starting);
         crash::point("start-asked");
-        let mut started =
-            self.init.release(self.traits.has_start_hooks.then_some(BUILD_LIMIT)).await;
-        if started.is_ok() && self.traits.has_poststart_hooks {
-            started = self.run_poststart_hooks(pid).await;
-        }
-        if let Err(error) = started {
+        let started = async {
+            let release = self.init.release(self.traits.has_start_hooks.then_some(BUILD_LIMIT));
+            // Without hooks, a process that is killed meanwhile has still been started.
+            if self.traits.has_start_hooks {
+                self.unless_doomed(release).await
+            } else {
+                release.await
+            }?;
+            if self.traits.has_poststart_hooks {
+                self.unless_doomed(self.run_poststart_hooks(pid)).await?;
+            }
+            Ok::<_, Error>(())
+        };
+        if let Err(error) = started.await {
             self.kill_everything();
             self.init.set_stage(Stage::Running);
             // containerd deletes it next, and only does so with one that has stopped.
@@ -125,7 +133,7 @@ impl Task {
         let helper = Helper::new(c"shim:hooks").call(|| {
             let plan = bundle::read_plan(&self.record.bundle)?;
             let state = || self.container(&plan).state(hooks::Status::Running, Some(pid));
-            engine::hooks::run("poststart", &plan.hooks.poststart, state, None)
+            engine::hooks::run_on_host("poststart", &plan.hooks.poststart, state)
         })?;
         helper.answer(BUILD_LIMIT).await
     }
@@ -156,6 +164,19 @@ impl Task {
 
     fn is_doomed(&self) -> bool {
         *self.doomed.borrow()
+    }
+
+    async fn await_doom(&self) {
+        let _ = self.doomed.subscribe().wait_for(|doomed| *doomed).await;
+    }
+
+    /// Gives up `work`, and so kills its helper, rather than keep a killed task's Delete waiting.
+    async fn unless_doomed(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
+        tokio::select! {
+            biased;
+            result = work => result,
+            () = self.await_doom() => Err(Error::failed("the container was killed")),
+        }
     }
 
     pub async fn pause(&self) -> Result<()> {
@@ -189,7 +210,7 @@ impl Task {
         self.init.require_alive()?;
         let helper = Helper::new(c"shim:update")
             .call(|| self.record.cgroup.update(&Resources::parse(resources)?))?;
-        helper.answer(UPDATE_LIMIT).await.context("update the resources")
+        self.unless_doomed(helper.answer(UPDATE_LIMIT)).await.context("update the resources")
     }
 
     /// Ends the task's life. Once the teardown has begun it is gone, whatever that has to leave.

@@ -172,7 +172,7 @@ impl RecordFile {
     }
 
     pub fn remove(&self) -> Result<()> {
-        for path in [&self.draft(), &self.0] {
+        for path in [&self.draft(), &self.0, &self.0.with_extension("lock")] {
             fs::remove_file(path)
                 .tolerate(Errno::ENOENT)
                 .context(format_args!("remove {path:?}"))?;
@@ -192,9 +192,11 @@ impl RecordFile {
         Ok(Self(aside))
     }
 
-    /// Claims a leftover. `None` if it is taken, or gone.
+    /// Claims a leftover. `None` if it is taken, or gone. The record itself is replaced at each
+    /// update, so the lock is on a file beside it.
     pub fn lock(&self) -> Result<Option<File>> {
-        let Some(file) = File::open(&self.0).tolerate(Errno::ENOENT)? else { return Ok(None) };
+        let lock = File::create(self.0.with_extension("lock"));
+        let Some(file) = lock.tolerate(Errno::ENOENT)? else { return Ok(None) };
         match file.try_lock() {
             Ok(()) => Ok(Some(file)),
             Err(TryLockError::WouldBlock) => Ok(None),

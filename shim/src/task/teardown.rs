@@ -73,6 +73,6 @@ pub fn run(file: &RecordFile, record: &Record, deadline: Instant) {
 
 fn run_poststop(hook: &Hook, poststop: &Poststop, limit: Duration) -> Result<()> {
     let run =
-        || hooks::run("poststop", std::slice::from_ref(hook), || poststop.state.clone(), None);
+        || hooks::run_on_host("poststop", std::slice::from_ref(hook), || poststop.state.clone());
     Helper::new(c"shim:hooks").call(run)?.answer_blocking(limit)
 }

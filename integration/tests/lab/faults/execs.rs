@@ -100,3 +100,45 @@ fn forty_instant_oom_kills_are_all_told_and_no_clean_exit_is_taken_for_one() {
         }
     });
 }
+
+#[test]
+fn an_exec_that_was_never_started_is_deleted_with_success() {
+    lab::test(|node| {
+        let task = node.launch(Spec::idle());
+        let exec = task.add_exec("unused", task.spec.exec(&["false"]), Io::default()).unwrap();
+        assert_eq!(exec.delete().unwrap(), 0);
+    });
+}
+
+#[test]
+fn a_low_limit_on_files_is_the_containers_and_not_the_shims() {
+    lab::test(|node| {
+        let limit = |soft| {
+            lab::shell(&format!(
+                "prlimit --pid {} --nofile={soft}:",
+                node.containerd_pid().unwrap()
+            ))
+        };
+        // The shim is started with containerd's limit.
+        limit(100);
+        let task = node.launch(Spec::idle());
+        limit(1024);
+        let execs: Vec<_> = (0..20).map(|_| task.exec("exec sleep 1000")).collect();
+        assert!(procs::fd_count(task.shim_pid()) > 100);
+        assert_eq!(task.output("ulimit -n"), "100\n");
+        drop((execs, task));
+        node.restart_containerd(SIGKILL);
+    });
+}
+
+#[test]
+fn the_shim_is_idle_after_an_oom_kill_that_init_survives() {
+    lab::test(|node| {
+        let (events, limit) = (node.events(), lab::json!({"limit": 16 << 20, "swap": 16 << 20}));
+        let task = node.launch(Spec::idle().set("linux.resources.memory", limit));
+        assert_eq!(task.exec("exec payload allocate").wait().unwrap(), 137);
+        events.until(task.id(), "oom");
+        procs::await_idle(task.shim_pid());
+        assert_eq!(task.output("echo alive"), "alive\n");
+    });
+}

@@ -6,7 +6,7 @@ use lab::cri::{self, api};
 use lab::faults::{DeadMount, Mounted, is_attached};
 use lab::leaks::Inventory;
 use lab::task::{Status, Task};
-use lab::{Node, Spec, assert_contains, procs, wait_until};
+use lab::{Node, Spec, assert_contains, procs, shell, wait_until};
 use nix::sys::signal::SIGKILL;
 
 use super::await_end;
@@ -37,6 +37,8 @@ fn with_never_a_stuck_init_stays_and_answers_until_it_wakes() {
         task.kill(SIGKILL).unwrap();
         assert!(task.delete().is_err());
         assert_queries_answer(&task);
+        // It would be alive when the others are moved out of the cgroup and its limits.
+        assert!(task.try_exec(task.spec.exec(&["true"]), Default::default()).is_err());
         drop(dead);
         assert_eq!(task.wait().unwrap(), 137);
     });
@@ -101,7 +103,7 @@ fn a_process_that_is_stuck_inside_its_own_exit_is_reported_and_swept_up_later() 
     lab::test(|node| {
         abandon_after(node, "1s");
         let dead = DeadMount::new(node);
-        let task = node.launch(with_dead_mount(&dead, "exec 9</dead/file; exec payload pause"));
+        let task = node.launch(with_dead_mount(&dead, "exec 3</dead/file; exec payload pause"));
         task.streams.stdout.wait_for("waiting");
         task.kill(SIGKILL).unwrap();
         dead.await_victims(1);
@@ -198,5 +200,43 @@ fn a_stuck_process_that_holds_a_writable_disk_is_not_abandoned() {
             drop(dead);
             assert_eq!(task.wait().and(task.delete()).unwrap(), 137);
         }
+    });
+}
+
+#[test]
+fn a_call_that_is_stuck_on_a_disk_holds_it_though_no_file_is_open() {
+    lab::test(|node| {
+        abandon_after(node, "1s");
+        let (disk, _) = Mounted::disk(node);
+        shell(&format!("fsfreeze --freeze {:?}", disk.0));
+        let task = node.launch(Spec::shell("exec mkdir /disk/new").bind(&disk.0, "/disk", "rbind"));
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            wait_until("it is stuck", || {
+                procs::stat(task.pid()).is_some_and(|it| it.comm == "mkdir" && it.state == 'D')
+            });
+            task.kill(SIGKILL).unwrap();
+            wait_until("the log says why", || node.log().contains("a stuck process still holds"));
+            assert_eq!(task.status(), Status::Running);
+        }));
+        // Or nothing would ever end it.
+        shell(&format!("fsfreeze --unfreeze {:?}", disk.0));
+        outcome.unwrap();
+        assert_eq!(task.wait().unwrap(), 137);
+    });
+}
+
+#[test]
+fn when_the_shim_is_dead_too_the_disks_are_let_go_at_once() {
+    lab::test(|node| {
+        abandon_after(node, "never");
+        let (dead, (disk, image)) = (DeadMount::new(node), Mounted::disk(node));
+        let spec = with_dead_mount(&dead, "exec ls /dead/x").bind(&disk.0, "/disk", "rbind");
+        let (events, task) = (node.events(), node.launch(spec));
+        dead.await_victims(1);
+        procs::kill(task.shim_pid(), SIGKILL);
+        events.until(task.id(), "exit 137");
+        drop(disk);
+        wait_until("the disk is free", || !is_attached(&image));
+        drop(dead);
     });
 }

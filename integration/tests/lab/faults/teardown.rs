@@ -201,3 +201,37 @@ fn short_pods_side_by_side_leave_nothing() {
         thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(churn))));
     });
 }
+
+#[test]
+fn a_kill_does_not_wait_for_a_hook_that_hangs_in_start() {
+    lab::test(|node| {
+        let directory = node.scratch();
+        let spec = Spec::idle().push("hooks.poststart", super::blocking_hook(&directory));
+        let task = node.draft(spec).create().unwrap();
+        std::thread::scope(|scope| {
+            let start = scope.spawn(|| task.start());
+            wait_until("the hook runs", || directory.join("running").exists());
+            task.kill(SIGKILL).unwrap();
+            lab::assert_contains(start.join().unwrap().unwrap_err().message(), "was killed");
+        });
+        assert_eq!(task.wait().and(task.delete()).unwrap(), 137);
+    });
+}
+
+#[test]
+fn a_shim_that_is_killed_while_its_builder_is_stopped_leaves_nothing() {
+    lab::test(|node| {
+        let directory = node.scratch();
+        let draft =
+            node.draft(Spec::idle().push("hooks.prestart", super::blocking_hook(&directory)));
+        let id = draft.id.clone();
+        std::thread::scope(|scope| {
+            let create = scope.spawn(|| draft.refusal());
+            wait_until("the hook runs", || directory.join("running").exists());
+            let builder = procs::all().into_iter().find(|stat| stat.comm == "shim:create").unwrap();
+            procs::kill(builder.pid, nix::sys::signal::SIGSTOP);
+            procs::kill(procs::shim_of(&id).unwrap(), SIGKILL);
+            create.join().unwrap();
+        });
+    });
+}

@@ -24,15 +24,17 @@ pub(super) fn top(launch: &Launch, flags: Flags) -> Result<Mount> {
         let options = MountOptions { flags: flags.writable(), ..MountOptions::new(&["mode=755"]) };
         return filesystem::tmpfs(&options, plan.mount_label.as_deref());
     }
-    // Mounting cgroup2 afresh from the host's cgroup namespace would reset the host's options.
-    if !plan.namespaces.has(Kind::Cgroup) {
-        return bind(Path::new(cgroup::ROOT), flags);
-    }
-    let options = MountOptions { flags, ..MountOptions::default() };
     if plan.namespaces.creates(Kind::Cgroup) {
+        let options = MountOptions { flags, ..MountOptions::default() };
         return filesystem::create("cgroup2", "cgroup", &options, None);
     }
-    bind(cgroup.directory("cgroup")?, flags)
+    // Mounting cgroup2 afresh from the host's cgroup namespace would reset the host's options.
+    let is_hosts = !plan.namespaces.has(Kind::Cgroup);
+    let mount =
+        bind(if is_hosts { Path::new(cgroup::ROOT) } else { cgroup.directory("cgroup")? }, flags)?;
+    // It stands for a fresh mount, which has no tie to the host's.
+    mount.set_propagation(PRIVATE)?;
+    Ok(mount)
 }
 
 /// On v1, shows the container its own directory in each hierarchy.
@@ -47,7 +49,6 @@ pub(super) fn fill(launch: &Launch, top: &Mount, flags: Flags) -> Result<()> {
         let target = root.make(&Path::new("/").join(name), Make::Directory)?;
         let mount = bind(&directory.path, flags).context(name.display())?;
         if launch.plan.namespaces.has(Kind::Cgroup) {
-            // It stands for a fresh mount, which has no tie to the host's.
             mount.set_propagation(PRIVATE)?;
         }
         mount.attach(target)?;

@@ -6,6 +6,7 @@
 mod disks;
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 use std::{fmt, fs};
 
 use nix::unistd::Pid;
@@ -13,14 +14,14 @@ use procfs::FromRead;
 use procfs::process::Stat;
 
 use super::record::{Exit, Identity, Record};
-use crate::error::Result;
+use crate::child::Helper;
+use crate::error::{Context, Result};
 
 pub struct Thread {
     pub pid: Pid,
     pub id: i32,
     name: String,
     state: char,
-    is_exiting: bool,
 }
 
 /// Every thread that the task still has, but for those that only wait to be reaped.
@@ -38,7 +39,6 @@ pub fn threads_of(pids: &BTreeSet<Pid>) -> Vec<Thread> {
         stats.filter(|stat| !matches!(stat.state, 'Z' | 'X')).map(move |stat| Thread {
             pid,
             id: stat.pid,
-            is_exiting: Identity::is_exiting(&stat),
             state: stat.state,
             name: stat.comm,
         })
@@ -55,9 +55,24 @@ pub fn release_volumes(record: &Record) -> Result<Vec<Thread>> {
 /// Releases the volumes, and moves what is left out of the task's cgroup.
 pub fn abandon(record: &Record) -> Result<()> {
     let threads = release_volumes(record)?;
-    record.cgroup.evict()?;
+    // Outside the cgroup nothing limits a process, so none that can still run may get there.
+    record.cgroup.kill();
+    if is_safe_to_move(&threads) {
+        record.cgroup.evict()?;
+    }
     threads.iter().for_each(|thread| log::warn!("{}: abandoned {thread}", record.id));
     Ok(())
+}
+
+/// A move between cpusets takes the process's memory lock while it holds the lock on all cgroups,
+/// and would hang the node if a stuck thread had the first. Resetting the peak RSS takes it too.
+fn is_safe_to_move(threads: &[Thread]) -> bool {
+    let probe = Helper::new(c"shim:probe").call(|| {
+        threads.iter().for_each(|thread| drop(fs::write(thread.file("clear_refs"), "5")));
+        Ok(())
+    });
+    let answer = probe.and_then(|probe| probe.answer_blocking::<()>(Duration::from_secs(2)));
+    answer.or_warn("a stuck process keeps its memory locked, so it stays in its cgroup").is_some()
 }
 
 /// For an init that cannot be reaped. One that waits for a stuck child already has its status.
