@@ -3,7 +3,7 @@ PREFIX ?= /usr/local
 LAB := integration/scripts/lab
 NEED := integration/scripts/need
 
-.PHONY: build install demo test quick lint
+.PHONY: build install dist demo test quick soak bench lint
 
 build:
 	@$(NEED) gcc libc6-dev libseccomp-dev
@@ -12,9 +12,14 @@ build:
 # `install` unlinks the old file first, so running shims keep theirs.
 install: build
 	install -D -m 755 -t $(DESTDIR)$(PREFIX)/bin $$($(LAB) built release)/containerd-shim-rust-v2
+	install -D -m 755 -t $(DESTDIR)$(PREFIX)/bin $$($(LAB) built release)/rust-shimctl
 
-demo: build
-	@$(LAB) demo
+dist: build
+	@$(NEED) jq
+	packaging/dist $$($(LAB) built release) dist
+
+demo soak bench: build
+	@$(LAB) $@
 
 test: build
 	cargo test --locked
@@ -29,4 +34,4 @@ lint:
 	@$(NEED) shellcheck
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
-	shellcheck .ci/run integration/scripts/*
+	shellcheck .ci/run integration/scripts/* packaging/dist packaging/notices packaging/debian/prerm

@@ -49,6 +49,14 @@ impl Node {
         });
     }
 
+    /// The containers that run, whoever has made them.
+    pub fn running_containers(&self) -> Vec<Container<'_>> {
+        let listed = call!(self, list_containers, ListContainersRequest {}).unwrap().containers;
+        let running =
+            listed.into_iter().filter(|it| it.state() == api::ContainerState::ContainerRunning);
+        running.map(|container| Container { node: self, id: container.id }).collect()
+    }
+
     /// Every pod that CRI knows.
     pub fn pods(&self) -> Result<Vec<Pod<'_>>> {
         let listed = call!(self, list_pod_sandbox, ListPodSandboxRequest {})?.items.into_iter();

@@ -31,7 +31,7 @@ pub fn build_tree(tree: &Path) {
 }
 
 /// Packs `tree` as `docker save` would. Its default command waits, so it serves as the sandbox too.
-pub fn archive(tree: &Path, work: &Path) -> PathBuf {
+pub fn archive(tree: &Path, work: &Path, name: &str) -> PathBuf {
     let tar = |archive: &Path, from: &Path, members: &[&str]| {
         run(Command::new("tar").arg("-cf").arg(archive).arg("-C").arg(from).args(members));
     };
@@ -43,7 +43,7 @@ pub fn archive(tree: &Path, work: &Path) -> PathBuf {
         "config": {"Env": ["PATH=/bin"], "Cmd": ["/bin/payload", "pause"]},
         "rootfs": {"type": "layers", "diff_ids": [digest]},
     });
-    let manifest = json!([{"Config": "config.json", "RepoTags": [IMAGE], "Layers": ["layer.tar"]}]);
+    let manifest = json!([{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}]);
     fs::write(work.join("config.json"), config.to_string()).unwrap();
     fs::write(work.join("manifest.json"), manifest.to_string()).unwrap();
     tar(&work.join("image.tar"), work, &["manifest.json", "config.json", "layer.tar"]);

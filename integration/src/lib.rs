@@ -1,6 +1,8 @@
 //! A throwaway node with a real containerd, and ways to drive it: its task API, CRI, and a shim's
 //! own socket. CONTRIBUTING.md says how to write a test with it.
 
+pub mod cluster;
+mod config;
 pub mod cri;
 pub mod direct;
 pub mod events;
@@ -19,7 +21,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 pub use image::IMAGE;
-pub use node::{Node, RUNTIME, STOCK_RUNTIME, Setup, cancel_after, program};
+pub use node::{Node, RUNTIME, SETTINGS, STOCK_RUNTIME, Setup, cancel_after, program};
 pub use serde_json::{Value, json};
 pub use spec::Spec;
 
@@ -57,6 +59,11 @@ pub fn guest_test(body: impl FnOnce(&Node)) {
         Ok("guest") => test(body),
         _ => cannot_run("it needs the guest, which `make test` boots"),
     }
+}
+
+/// A file of the checkout's.
+pub fn shipped(path: &str) -> std::path::PathBuf {
+    std::path::Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(path)
 }
 
 /// Says why a test is skipped. Under CI, that is a failure.

@@ -18,7 +18,7 @@ use nix::unistd::Pid;
 use tokio::runtime::Runtime;
 use tonic::transport::Channel;
 
-use crate::{PATIENCE, image, run, wait_for};
+use crate::{PATIENCE, config, image, run, wait_for};
 
 pub const RUNTIME: &str = "io.containerd.rust.v2";
 pub const STOCK_RUNTIME: &str = "io.containerd.runc.v2";
@@ -32,6 +32,7 @@ pub struct Setup {
     pub containerd: PathBuf,
     /// A directory with runc, for comparisons.
     pub runc: Option<PathBuf>,
+    pub crun: Option<PathBuf>,
     /// Whether containers get systemd scopes.
     pub systemd: bool,
 }
@@ -41,6 +42,7 @@ impl Setup {
         Self {
             containerd: env::var_os("LAB_CONTAINERD").expect("LAB_CONTAINERD is set").into(),
             runc: env::var_os("LAB_RUNC").map(PathBuf::from),
+            crun: env::var_os("LAB_CRUN").map(PathBuf::from),
             systemd: env::var_os("LAB_SYSTEMD").is_some(),
         }
     }
@@ -48,7 +50,7 @@ impl Setup {
 
 pub struct Node {
     pub setup: Setup,
-    home: PathBuf,
+    pub(crate) home: PathBuf,
     runtime: Runtime,
     daemon: Mutex<Option<Child>>,
     /// It reconnects by itself.
@@ -73,9 +75,10 @@ impl Node {
         if let Some(runc) = &setup.runc {
             symlink(runc.join("runc"), home.join("runc")).unwrap();
         }
-        image::build_tree(&home.join("tree"));
-        fs::write(home.join("cni/10-pods.conflist"), NETWORK).unwrap();
-        fs::write(home.join("config.toml"), config(&home)).unwrap();
+        image::build_tree(&home.join("image/tree"));
+        fs::write(home.join("cni/10-pods.conflist"), config::NETWORK).unwrap();
+        fs::write(home.join("config.toml"), config::with_handlers(&home, setup.crun.as_deref()))
+            .unwrap();
 
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
@@ -193,17 +196,30 @@ impl Node {
         command
     }
 
+    /// `rust-shimctl`, which finds this node's shim and containerd.
+    pub fn ctl(&self, args: &[&str]) -> Command {
+        let path = env::join_paths([self.home.join("bin"), self.setup.containerd.join("usr/bin")]);
+        let mut command = Command::new(program("rust-shimctl"));
+        command.env("PATH", path.unwrap()).args(args);
+        if matches!(args.first(), Some(&("install" | "uninstall" | "check"))) {
+            command.arg("--containerd-config").arg(self.config_file());
+        }
+        command
+    }
+
     /// Makes [`crate::IMAGE`] available to `ctr` and CRI.
     pub fn import_image(&self) {
-        self.image_imported.get_or_init(|| {
-            let archive = image::archive(&self.tree(), &self.scratch());
-            run(self.ctr().args(["images", "import"]).arg(archive));
-        });
+        self.image_imported.get_or_init(|| self.import_image_as(image::IMAGE));
+    }
+
+    pub fn import_image_as(&self, name: &str) {
+        let archive = image::archive(&self.tree(), &self.scratch(), name);
+        run(self.ctr().args(["images", "import"]).arg(archive));
     }
 
     /// The image's files, unpacked.
     pub fn tree(&self) -> PathBuf {
-        self.home.join("tree")
+        self.home.join("image/tree")
     }
 
     /// The installed shim.
@@ -285,35 +301,4 @@ pub fn request<T>(message: T) -> tonic::Request<T> {
 pub fn unique(prefix: &str) -> String {
     static COUNT: AtomicU32 = AtomicU32::new(0);
     format!("{prefix}{}-{}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed))
-}
-
-const NETWORK: &str = r#"{"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "bridge",
-  "bridge": "cni0", "ipam": {"type": "host-local", "ranges": [[{"subnet": "10.88.0.0/16"}]]}}]}"#;
-
-/// Version 2, which every containerd reads.
-fn config(home: &Path) -> String {
-    let (home, image) = (home.display(), image::IMAGE);
-    // CRI would load a profile into the kernel, which only the guest may have changed.
-    let no_apparmor = env::var("LAB_ISOLATED").as_deref() != Ok("guest");
-    format!(
-        r#"version = 2
-root = "{home}/root"
-state = "{home}/state"
-[plugins."io.containerd.internal.v1.opt"]
-path = "{home}/opt"
-[plugins."io.containerd.grpc.v1.cri"]
-sandbox_image = "{image}"
-restrict_oom_score_adj = true
-disable_apparmor = {no_apparmor}
-cni = {{ bin_dir = "/usr/lib/cni", conf_dir = "{home}/cni" }}
-[plugins."io.containerd.grpc.v1.cri".containerd]
-default_runtime_name = "rust"
-[plugins."io.containerd.grpc.v1.cri".containerd.runtimes]
-rust = {{ runtime_type = "{RUNTIME}", pod_annotations = ["{RUNTIME}/*", "kubernetes.io/config.source"] }}
-rust-configured = {{ runtime_type = "{RUNTIME}", options = {{ ConfigPath = "/run/lab/chosen.toml" }} }}
-rust-options = {{ runtime_type = "{RUNTIME}", options = {{ BinaryName = "runc", NoNewKeyring = true }} }}
-rust-path = {{ runtime_type = "{STOCK_RUNTIME}", runtime_path = "{home}/bin/containerd-shim-rust-v2" }}
-runc = {{ runtime_type = "{STOCK_RUNTIME}", options = {{ BinaryName = "{home}/runc" }} }}
-"#
-    )
 }

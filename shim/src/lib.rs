@@ -8,6 +8,7 @@ mod bundle;
 mod cgroup;
 mod child;
 mod crash;
+pub mod ctl;
 mod engine;
 mod error;
 mod files;

@@ -173,6 +173,9 @@ impl TryFrom<String> for Missing {
 /// The name of CRI's own directory under both containerd's root and its state.
 pub const CRI_DIRECTORY: &str = "io.containerd.grpc.v1.cri";
 
+/// Where kubelet got the pod from.
+pub const SOURCE_ANNOTATION: &str = "kubernetes.io/config.source";
+
 impl<'a> Pod<'a> {
     /// Whether this is one of a pod's own containers, for which containerd makes what is missing.
     pub fn is_member(self) -> bool {
@@ -185,7 +188,7 @@ impl<'a> Pod<'a> {
 
     /// kubelet overwrites this key, so a pod's author cannot claim it.
     pub fn is_static(self) -> bool {
-        matches!(self.get("kubernetes.io/config.source"), Some("file" | "http"))
+        matches!(self.get(SOURCE_ANNOTATION), Some("file" | "http"))
     }
 
     /// Whether kubelet or containerd provides `source`. Any pod has such mounts, so nothing that

@@ -26,7 +26,8 @@ pub(super) fn run(flags: &Flags) -> Result<()> {
     // This waits for a dying shim, so the record is read after its last word.
     let shim_is_dead = socket::is_abandoned(&socket);
     let record = file.load()?;
-    let exit = record.as_ref().and_then(|record| record.exit).unwrap_or(Exit::now(Exit::KILLED));
+    let exit = record.as_ref().map_or_else(|| Exit::left_in(&bundle), |record| record.exit);
+    let exit = exit.unwrap_or(Exit::now(Exit::KILLED));
     let reply = DeleteResponse {
         pid: record
             .as_ref()
@@ -66,7 +67,7 @@ fn socket_of(bundle: &Path, id: &str) -> PathBuf {
 }
 
 /// Side by side, so that one stuck task does not use up the time of the rest.
-fn tear_down_together(tasks: &[(RecordFile, Record)]) {
+pub fn tear_down_together(tasks: &[(RecordFile, Record)]) {
     let deadline = Instant::now() + teardown::COMMAND_LIMIT;
     let start = |(file, record): &(RecordFile, Record)| {
         Helper::new(c"shim:delete").call(|| {

@@ -1,6 +1,6 @@
 //! The binary's commands, as containerd calls them.
 
-mod delete;
+pub(crate) mod delete;
 mod flags;
 mod info;
 pub(crate) mod options;
@@ -13,6 +13,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use self::flags::{Command, Flags};
+pub(crate) use self::start::check_kernel;
 use crate::error::{Context, Result, fail};
 use crate::names::{BINARY, RUNTIME, VERSION};
 use crate::{logger, service};
@@ -43,7 +44,7 @@ fn description() -> String {
          A containerd shim that creates containers itself, without runc.\n\
          containerd runs it; there is nothing to start by hand. With it on containerd's PATH:\n\n  \
          ctr run --rm --runtime {RUNTIME} IMAGE NAME\n\n\
-         For Kubernetes, give a CRI runtime handler runtime_type = \"{RUNTIME}\".\n\n  \
+         For Kubernetes, run: rust-shimctl install\n\n  \
          -v     print the version\n  \
          -info  print the supported features, encoded for containerd\n"
     )

@@ -41,7 +41,7 @@ struct Parameters {
 pub(super) fn run(flags: &Flags, input: &[u8]) -> Result<String> {
     runtime_spec::check_id("-namespace", &flags.namespace)?;
     runtime_spec::check_id("-id", &flags.id)?;
-    check_kernel(&nix::sys::utsname::uname()?.release().to_string_lossy())?;
+    check_kernel()?;
     let parameters = Parameters::decode(flags, input).context("runtime options")?;
     let bundle = env::current_dir().context("find the bundle")?;
     if let Some(record) =
@@ -50,7 +50,7 @@ pub(super) fn run(flags: &Flags, input: &[u8]) -> Result<String> {
         fail!("task {} already exists, in shim {}", flags.id, record.shim.pid);
     }
 
-    leftover::resume_all();
+    RecordFile::leftovers().iter().for_each(leftover::resume);
 
     let path = socket::path_in(parameters.socket_directory.as_deref(), &bundle, &flags.id);
     // The plain form is the one that every containerd takes, and gets each task its own `delete`.
@@ -154,7 +154,13 @@ fn take_place(options: &Options) -> Result<()> {
     Ok(())
 }
 
-fn check_kernel(release: &str) -> Result<()> {
+/// Returns its release.
+pub fn check_kernel() -> Result<String> {
+    let release = nix::sys::utsname::uname()?.release().to_string_lossy().into_owned();
+    check_release(&release).map(|()| release)
+}
+
+fn check_release(release: &str) -> Result<()> {
     let mut numbers =
         release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().ok());
     let version = numbers.next().flatten().zip(numbers.next().flatten());
@@ -170,14 +176,14 @@ fn check_kernel(release: &str) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use super::check_kernel;
+    use super::check_release;
 
     #[test]
     fn an_old_kernel_is_named() {
         for release in ["5.14.0-70.el9.x86_64", "6.1.0-59-amd64", "10.0"] {
-            assert!(check_kernel(release).is_ok(), "{release}");
+            assert!(check_release(release).is_ok(), "{release}");
         }
-        let error = check_kernel("5.4.0-200-generic").unwrap_err();
+        let error = check_release("5.4.0-200-generic").unwrap_err();
         assert_eq!(
             error.to_string(),
             "Linux 5.14 or newer is needed, and this is 5.4.0-200-generic"

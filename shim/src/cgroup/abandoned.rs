@@ -3,6 +3,7 @@
 use std::fs;
 
 use nix::errno::Errno;
+use runtime_spec::cgroup_path::CgroupPath;
 
 use super::create::inherit_cpuset;
 use super::{Cgroup, Directory, kill, write};
@@ -14,6 +15,12 @@ impl Cgroup {
     /// inside its own exit the kernel does nothing, and reports no error.
     pub fn evict(&self) -> Result<()> {
         self.directories().try_for_each(Directory::evict)
+    }
+
+    /// If it is empty. Only an operator asks for this: it could come between a shim's mkdir and move.
+    pub fn remove_refuge() {
+        let refuge = Self::locate(&CgroupPath::Absolute(ABANDONED_CGROUP.into()));
+        refuge.iter().flat_map(Self::directories).for_each(|it| drop(fs::remove_dir(&it.path)));
     }
 }
 

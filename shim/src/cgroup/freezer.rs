@@ -1,5 +1,6 @@
 //! Pausing and resuming.
 
+use std::fs;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -14,11 +15,7 @@ impl Cgroup {
         let start = Instant::now();
         for attempt in 1.. {
             self.set_frozen(true)?;
-            let frozen = match self.version() {
-                Version::V1 => self.read("freezer.state").trim() == "FROZEN",
-                Version::V2 => keyed(&self.read("cgroup.events"), "frozen") == Some(1),
-            };
-            if frozen {
+            if self.is_frozen() {
                 return Ok(());
             }
             if start.elapsed() > limit {
@@ -32,6 +29,15 @@ impl Cgroup {
         }
         self.thaw()?;
         fail!("a process did not freeze within {} s", limit.as_secs())
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        let events = self
+            .unified
+            .as_ref()
+            .and_then(|it| fs::read_to_string(it.path.join("cgroup.events")).ok());
+        events.is_some_and(|events| keyed(&events, "frozen") == Some(1))
+            || self.read("freezer.state").trim() == "FROZEN"
     }
 
     pub fn thaw(&self) -> Result<()> {

@@ -24,7 +24,7 @@ impl Cgroup {
         let current = Current {
             cpu_quota: number("cpu.max"),
             memory_limit: number("memory.max"),
-            memory_usage: number("memory.current").or(number("memory.usage_in_bytes")).unwrap_or(0),
+            memory_usage: self.memory_usage().unwrap_or(0).cast_signed(),
         };
         self.set_limits(&resources.writes(self.version(), &current)?, None)
     }

@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 
 use cgroups_rs::fs::hierarchies;
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
+use nix::unistd::Pid;
 use runtime_spec::cgroup_path::CgroupPath;
 use runtime_spec::resources::Version;
 use serde::{Deserialize, Serialize};
@@ -88,6 +89,31 @@ impl Cgroup {
             fail!("{ROOT} holds neither cgroup v2 nor the devices controller of cgroup v1");
         }
         Ok(cgroup)
+    }
+
+    /// Wherever a process is now.
+    pub fn of(pid: Pid) -> Result<Self> {
+        let mut cgroup = Self::locate(&CgroupPath::Absolute(PathBuf::new()))?;
+        for (controllers, own) in memberships(&pid.to_string())? {
+            let mut all = cgroup.unified.iter_mut().chain(&mut cgroup.v1);
+            if let Some(directory) = all.find(|directory| directory.controllers == controllers) {
+                directory.path.push(own.strip_prefix("/").unwrap_or(&own));
+            }
+        }
+        Ok(cgroup)
+    }
+
+    pub fn has_controller(&self, name: &str) -> bool {
+        match self.version() {
+            Version::V1 => self.directory(name).is_ok(),
+            Version::V2 => self.read("cgroup.controllers").split_whitespace().any(|it| it == name),
+        }
+    }
+
+    pub fn memory_usage(&self) -> Option<u64> {
+        ["memory.current", "memory.usage_in_bytes"]
+            .iter()
+            .find_map(|file| self.read(file).trim().parse().ok())
     }
 
     pub fn version(&self) -> Version {

@@ -106,7 +106,8 @@ impl Cri {
 
     fn as_made(&self, file: &Metadata) -> Option<Directory> {
         let (born, modified) = (file.created().ok(), file.modified().ok()?);
-        let directory = Directory { born, modified, inode: inode(file), uid: file.uid(), mode: file.mode() };
+        let directory =
+            Directory { born, modified, inode: inode(file), uid: file.uid(), mode: file.mode() };
         (file.is_dir() && directory.looks_made(self.umask)).then_some(directory)
     }
 

@@ -149,6 +149,7 @@ fn in_builder(
         id: id.clone(),
         bundle: bundle.clone(),
         shim: host.identity,
+        pid_namespace: record::own_pid_namespace(),
         socket: host.socket.clone(),
         cgroup: cgroup.clone(),
         rootfs: (!request.rootfs.is_empty()).then(|| bundle.join("rootfs")),

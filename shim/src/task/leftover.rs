@@ -32,11 +32,9 @@ pub fn keep(file: &RecordFile) {
     moved.and_then(|()| start_sweeper(&file.set_aside()?)).or_warn("keep a leftover");
 }
 
-/// Starts a sweeper for each leftover that has none.
-pub fn resume_all() {
-    for file in RecordFile::leftovers() {
-        start_sweeper(&file).or_warn("sweep a leftover");
-    }
+/// Starts a sweeper, unless it has one.
+pub fn resume(file: &RecordFile) {
+    start_sweeper(file).or_warn("sweep a leftover");
 }
 
 /// A sweeper kills what it finds, so a new task must not share anything with a leftover.
@@ -59,7 +57,7 @@ pub fn await_clear_of(bundle: &std::path::Path, cgroup: &Cgroup) -> Result<()> {
 }
 
 /// One more try. Returns whether the leftover is gone. The caller must hold its lock.
-pub fn sweep_once(file: &RecordFile) -> Result<bool> {
+fn sweep_once(file: &RecordFile) -> Result<bool> {
     if let Some(record) = file.load()? {
         try_again(file, &record)?;
     }

@@ -3,7 +3,7 @@
 //! Later releases must read this format: add only optional fields, and never change a meaning.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -20,6 +20,7 @@ use crate::names;
 use crate::sys::pidfd::Pidfd;
 
 pub const FORMAT: u32 = 1;
+const EXIT_FILE: &str = "exit.json";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Record {
@@ -29,6 +30,8 @@ pub struct Record {
     pub id: String,
     pub bundle: PathBuf,
     pub shim: Identity,
+    /// The inode number of the namespace in which these pids hold.
+    pub pid_namespace: Option<u64>,
     pub socket: PathBuf,
     pub cgroup: Cgroup,
     /// Absent when the rootfs came ready, and is not ours to unmount.
@@ -65,6 +68,19 @@ pub struct Exit {
     pub at: SystemTime,
 }
 
+impl Record {
+    /// For containerd's `delete`, when someone else is about to remove the record.
+    pub fn leave_exit_in_bundle(&self) {
+        if let Some(exit) = self.exit.and_then(|exit| serde_json::to_vec(&exit).ok()) {
+            let _ = fs::write(self.bundle.join(EXIT_FILE), exit);
+        }
+    }
+}
+
+pub fn own_pid_namespace() -> Option<u64> {
+    fs::metadata("/proc/self/ns/pid").ok().map(|file| file.ino())
+}
+
 impl Identity {
     pub fn of(pid: Pid) -> Result<Self> {
         Ok(Self { pid: pid.as_raw(), started: stat(pid.as_raw())?.starttime })
@@ -95,6 +111,10 @@ impl Exit {
 
     pub fn now(status: u32) -> Self {
         Self { status, at: SystemTime::now() }
+    }
+
+    pub fn left_in(bundle: &Path) -> Option<Self> {
+        serde_json::from_slice(&fs::read(bundle.join(EXIT_FILE)).ok()?).ok()
     }
 
     /// For a process that never ran. It is containerd's own code for "not known".

@@ -14,6 +14,7 @@ use procfs::FromRead;
 use procfs::process::Stat;
 
 use super::record::{Exit, Identity, Record};
+use crate::cgroup::Cgroup;
 use crate::child::Helper;
 use crate::error::{Context, Result};
 
@@ -21,7 +22,7 @@ pub struct Thread {
     pub pid: Pid,
     pub id: i32,
     name: String,
-    state: char,
+    pub state: char,
 }
 
 /// Every thread that the task still has, but for those that only wait to be reaped.
@@ -86,6 +87,15 @@ pub fn exit_status(init: Pid) -> u32 {
 }
 
 impl Thread {
+    pub fn wait_channel(&self) -> String {
+        fs::read_to_string(self.file("wchan")).unwrap_or_default()
+    }
+
+    /// By a cgroup, of either version.
+    pub fn is_frozen(&self) -> bool {
+        Cgroup::of(self.pid).is_ok_and(|cgroup| cgroup.is_frozen())
+    }
+
     fn file(&self, name: &str) -> String {
         format!("/proc/{}/task/{}/{name}", self.pid, self.id)
     }
@@ -94,7 +104,7 @@ impl Thread {
 impl fmt::Display for Thread {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let Self { pid, name, state, .. } = self;
-        let channel = fs::read_to_string(self.file("wchan")).unwrap_or_default();
+        let channel = self.wait_channel();
         write!(out, "pid {pid} ({}), in state {state}, waiting in {channel}", name.escape_debug())
     }
 }

@@ -15,6 +15,7 @@ fn main() {
         ["pause"] => pause(),
         ["witness"] => witness(),
         ["allocate"] => allocate(),
+        ["lock-stdout"] => lock_stdout(),
         ["report", ref paths @ ..] => println!("{:#}", report::gather(paths)),
         ["syscall", ref numbers @ ..] => {
             let numbers: Vec<_> = numbers.iter().map(|number| number.parse().unwrap()).collect();
@@ -46,6 +47,23 @@ fn witness() {
 fn allocate() {
     loop {
         std::hint::black_box(vec![1_u8; 1 << 20]).leak();
+    }
+}
+
+/// A splice keeps its pipe locked while it waits for the socket. The shim must come in between.
+fn lock_stdout() {
+    let (socket, _silent) = std::os::unix::net::UnixStream::pair().unwrap();
+    socket.set_read_timeout(Some(std::time::Duration::from_secs(2))).unwrap();
+    loop {
+        println!("one more");
+        let _ = nix::fcntl::splice(
+            &socket,
+            None,
+            io::stdout(),
+            None,
+            1,
+            nix::fcntl::SpliceFFlags::empty(),
+        );
     }
 }
 

@@ -1,0 +1,180 @@
+//! What people do with pods.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::process::Stdio;
+
+use lab::cluster::{self, Cluster, NODE, container, pod};
+use lab::{Value, assert_contains, json, procs, run, shipped, wait_until};
+use nix::sys::signal::SIGTERM;
+
+use super::{by_class, controller, first_status, with};
+
+fn await_ready(cluster: &Cluster, app: &str) -> Value {
+    let is_ready = |pods: &Value| first_status(&pods["items"][0])["ready"] == true;
+    cluster.await_object(&format!("pods -l app={app}"), "is ready", is_ready)["items"][0].take()
+}
+
+#[test]
+fn controllers_run_their_pods_and_survive_an_upgrade() {
+    cluster::test(&[], |cluster| {
+        let node = cluster.node;
+        node.import_image_as("busybox:latest");
+        cluster.kubectl(&[
+            "apply",
+            "-f",
+            shipped("packaging/kubernetes/pod.yaml").to_str().unwrap(),
+        ]);
+        cluster.apply(&controller("Deployment", "web", by_class("exec payload pause")));
+        cluster.apply(&controller("DaemonSet", "agent", by_class("exec payload pause")));
+        let template =
+            json!({"spec": with(by_class("echo done"), json!({"restartPolicy": "Never"}))});
+        cluster.apply(&json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "once"}, "spec": {"template": template}}));
+
+        cluster.await_object("job/once", "succeeds", |job| job["status"]["succeeded"] == 1);
+        assert_eq!(cluster.kubectl(&["logs", "job/once"]), "done\n");
+        cluster.await_phase("hello-rust", "Succeeded");
+        assert_eq!(
+            cluster.kubectl(&["logs", "hello-rust"]),
+            lab::shell("head -n1 /etc/os-release")
+        );
+        let pods = ["web", "agent"].map(|app| await_ready(cluster, app));
+        assert_contains(
+            run(&mut node.ctl(&["ps"])),
+            format!("default/{}", pods[0]["metadata"]["name"].as_str().unwrap()),
+        );
+
+        let pids = || {
+            node.running_containers()
+                .iter()
+                .map(|it| it.pid())
+                .collect::<std::collections::BTreeSet<_>>()
+        };
+        let before = pids();
+        node.install_shim(&lab::program("debug-shim"));
+        node.restart_containerd(SIGTERM);
+        node.await_cri();
+        assert_eq!((pids(), before.len()), (before, 2));
+        let exec = || {
+            cluster
+                .kubectl_command(&["exec", "deployment/web", "--", "echo", "still"])
+                .output()
+                .unwrap()
+        };
+        wait_until("kubelet has reconnected", || exec().stdout == b"still\n");
+        // So that the new binary has to clean up after an old shim.
+        let orphan = &node.running_containers()[0];
+        procs::kill(procs::shim_of(&orphan.id).unwrap(), nix::sys::signal::SIGKILL);
+        orphan.exited();
+    });
+}
+
+#[test]
+fn a_pod_can_be_probed_entered_reached_resized_and_measured() {
+    cluster::test(&["--runtime-path"], |cluster| {
+        let limit = |size: &str| json!({"resources": {"limits": {"memory": size}}});
+        let server = json!({
+            "stdin": true,
+            "startupProbe": {"exec": {"command": ["test", "-e", "/tmp/index.html"]}, "periodSeconds": 1, "failureThreshold": 60},
+            "readinessProbe": {"httpGet": {"port": 80}, "periodSeconds": 1},
+        });
+        let script = "trap exit TERM; echo served >/tmp/index.html; httpd -h /tmp; while read line; do echo got $line; done";
+        let spec = json!({
+            "containers": [with(with(container("main", script), server), limit("64Mi"))],
+            "initContainers": [with(container("sidecar", "exec payload pause"), json!({"restartPolicy": "Always"}))],
+        });
+        cluster.apply(&with(
+            pod("", with(by_class(""), spec)),
+            json!({"metadata": {"name": "web", "labels": {"app": "web"}}}),
+        ));
+        let mut greedy = with(by_class("exec payload allocate"), json!({"restartPolicy": "Never"}));
+        greedy["containers"][0]["resources"] = limit("16Mi")["resources"].take();
+        cluster.apply(&pod("greedy", greedy));
+        let mut sick = by_class("exec payload pause");
+        sick["containers"][0]["livenessProbe"] =
+            json!({"exec": {"command": ["false"]}, "periodSeconds": 1, "failureThreshold": 1});
+        cluster.apply(&pod("sick", sick));
+        cluster.apply(&pod(
+            "mapped",
+            with(
+                by_class("cat /proc/self/uid_map"),
+                json!({"hostUsers": false, "restartPolicy": "Never"}),
+            ),
+        ));
+
+        await_ready(cluster, "web");
+        assert_eq!(cluster.kubectl(&["logs", "web", "sidecar"]), "waiting\n");
+        let (_master, path) = lab::streams::new_terminal();
+        let terminal = nix::fcntl::open(
+            &*path,
+            nix::fcntl::OFlag::O_RDWR | nix::fcntl::OFlag::O_NOCTTY,
+            nix::sys::stat::Mode::empty(),
+        );
+        assert_contains(
+            run(cluster
+                .kubectl_command(&["exec", "-it", "web", "--", "tty"])
+                .stdin(terminal.unwrap())),
+            "/dev/pts/0",
+        );
+
+        let converse = |args: &[&str], input: &str, then: &dyn Fn(String)| {
+            let mut child = cluster
+                .kubectl_command(args)
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .stderr(Stdio::null())
+                .spawn()
+                .unwrap();
+            child.stdin.as_ref().unwrap().write_all(input.as_bytes()).unwrap();
+            let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+            then(lines.next().unwrap().unwrap());
+            child.kill().and_then(|()| child.wait()).unwrap();
+        };
+        converse(&["attach", "-i", "web"], "this\n", &|line| assert_eq!(line, "got this"));
+        converse(&["port-forward", "web", "8080:80"], "", &|_| {
+            let (mut socket, mut page) =
+                (TcpStream::connect("127.0.0.1:8080").unwrap(), String::new());
+            socket
+                .write_all(b"GET / HTTP/1.0\r\n\r\n")
+                .and_then(|()| socket.read_to_string(&mut page))
+                .unwrap();
+            assert_contains(page, "served");
+        });
+
+        let patch = json!({"spec": {"containers": [with(limit("96Mi"), json!({"name": "main"}))]}});
+        cluster.kubectl(&["patch", "pod/web", "--subresource=resize", "-p", &patch.to_string()]);
+        let read =
+            "cd /sys/fs/cgroup; cat memory.max 2>/dev/null || cat memory/memory.limit_in_bytes";
+        wait_until("the limit has grown", || {
+            cluster.kubectl(&["exec", "web", "--", "sh", "-c", read]) == "100663296\n"
+        });
+        assert_eq!(first_status(&cluster.get("pod/web"))["restartCount"], 0);
+
+        wait_until("kubelet has its figures", || {
+            let summary = cluster.kubectl(&[
+                "get",
+                "--raw",
+                &format!("/api/v1/nodes/{NODE}/proxy/stats/summary"),
+            ]);
+            let summary: Value = serde_json::from_str(&summary).unwrap();
+            let web = summary["pods"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .find(|pod| pod["podRef"]["name"] == "web");
+            let used = |pointer| {
+                web.and_then(|pod| pod["containers"][0].pointer(pointer)?.as_u64()) > Some(0)
+            };
+            used("/memory/workingSetBytes") && used("/cpu/usageCoreNanoSeconds")
+        });
+        assert_eq!(
+            first_status(&cluster.await_phase("greedy", "Failed"))["state"]["terminated"]["reason"],
+            "OOMKilled"
+        );
+        cluster.await_object("pod/sick", "is restarted", |pod| {
+            first_status(pod)["restartCount"].as_u64() > Some(0)
+        });
+        cluster.await_phase("mapped", "Succeeded");
+        assert_contains(cluster.kubectl(&["logs", "mapped"]), " 65536\n");
+    });
+}

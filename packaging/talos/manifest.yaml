@@ -1,0 +1,10 @@
+version: v1alpha1
+metadata:
+  name: containerd-shim-rust
+  version: "@VERSION@"
+  author: The containerd-shim-rust authors
+  description: The containerd runtime io.containerd.rust.v2, as the handler "rust".
+  compatibility:
+    talos:
+      # The first with containerd 2, whose table 10-rust.part uses.
+      version: ">= v1.8.0"

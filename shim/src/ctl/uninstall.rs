@@ -1,0 +1,109 @@
+//! `uninstall`: the reverse of `install`, or of the same done by hand.
+
+use std::path::Path;
+
+use super::config_file::ConfigFile;
+use super::containerd::{self, HANDLER, Location};
+use super::diagnosis;
+use super::install::{self, Outcome};
+use super::receipt::{self, Change, Receipt};
+use crate::error::{Result, fail};
+
+#[derive(clap::Args)]
+pub(super) struct Options {
+    #[command(flatten)]
+    location: Location,
+    /// Show the changes without making them
+    #[arg(long)]
+    dry_run: bool,
+}
+
+pub(super) fn run(options: &Options) -> Result<Outcome> {
+    let _turn = receipt::take_turn()?;
+    // Without its handler a pod takes no exec, and without its binary it would be started twice.
+    if let shims @ [first, ..] = &diagnosis::live_shims()[..] {
+        fail!(
+            "{} shim(s) are alive, such as pid {first}; drain the node first. `rust-shimctl ps` lists their tasks",
+            shims.len()
+        );
+    }
+    let config = options.location.config()?;
+    let receipt = Receipt::read(&config)?;
+    // containerd may be gone already, or unable to load the very thing that is to be removed.
+    let before = options.location.find().and_then(|found| Ok((found.dump()?, found))).ok();
+    let is_anothers = before
+        .as_ref()
+        .and_then(|(dump, _)| dump.handler(HANDLER))
+        .is_some_and(|it| !containerd::is_ours(it));
+    let mut changes = if is_anothers { Vec::new() } else { changes(&config, &receipt)? };
+
+    let mut outcome = Outcome::new(&changes, options.dry_run);
+    let verify = || {
+        let Some((before, containerd)) = before.as_ref().filter(|_| !is_anothers) else {
+            return Ok(());
+        };
+        let after = containerd.dump()?;
+        if let Some(key) = before.other_change(&after) {
+            fail!(
+                "with the handler removed, containerd would also change {key}; remove it by hand"
+            );
+        }
+        if after.handler(HANDLER).is_some() || after.default_handler() == HANDLER {
+            fail!(
+                "an imported file names the handler too; pass that file to --containerd-config first"
+            );
+        }
+        Ok(())
+    };
+    if !options.dry_run {
+        changes.push(receipt.removal(&config));
+        receipt::apply(&changes, verify)?;
+        receipt::remove_if_empty(receipt.directories);
+    }
+    if outcome.files.is_empty() {
+        outcome.notes.push(format!("The handler {HANDLER:?} is not installed."));
+    } else if !options.dry_run {
+        outcome
+            .notes
+            .push("Now run: systemctl restart containerd. Remove the binary after that.".into());
+    }
+    Ok(outcome)
+}
+
+fn changes(config: &Path, receipt: &Receipt) -> Result<Vec<Change>> {
+    let mut paths = vec![config.to_owned()];
+    let drop_ins = install::imported_drop_ins(&ConfigFile::read(config)?);
+    for path in receipt.changes.iter().map(|change| change.path.clone()).chain(drop_ins) {
+        if !paths.contains(&path) {
+            paths.push(path);
+        }
+    }
+    let mut changes = Vec::new();
+    for path in &paths {
+        let installed = receipt.changes.iter().find(|change| change.path == *path);
+        let mut file = match ConfigFile::read(path) {
+            // The shim's own settings, which someone has made their own.
+            Err(_) if path == Path::new(crate::names::SETTINGS) => continue,
+            file => file?,
+        };
+        let is_untouched = |change: &&Change| change.after == file.original;
+        let restored = installed.filter(is_untouched).map(|change| change.before.clone());
+        let after = match restored {
+            // Others may have come to rely on the import that we added.
+            Some(restored) if path != config || !has_strangers(&file) => restored,
+            _ => file.remove_handler(receipt.earlier_default.as_deref()).map(|()| file.text())?,
+        };
+        changes.push(Change { path: path.clone(), before: file.original, after });
+    }
+    changes.retain(|change| change.before != change.after);
+    Ok(changes)
+}
+
+/// Whether another's drop-in lies beside ours, in a directory that `main` imports as a whole.
+fn has_strangers(main: &ConfigFile) -> bool {
+    let directory = main.path.with_file_name("conf.d");
+    let is_imported =
+        main.list(&["imports"]).iter().any(|entry| directory.join("*.toml") == Path::new(entry));
+    let mut files = std::fs::read_dir(directory).into_iter().flatten().flatten();
+    is_imported && files.any(|file| file.file_name() != install::DROP_IN)
+}
