@@ -1,1 +1,60 @@
-fn main() {}
+//! `make bench`: this shim beside the stock one, in one run. `docs/performance.md` gives the method.
+//!
+//! Arguments name the parts to run: pods, output, pod-count, exec-count and mount-count.
+
+mod measures;
+mod report;
+
+use lab::{Node, Setup};
+
+use self::measures::Measure;
+use self::report::Table;
+
+/// The handlers. Ratios are the first to the last.
+const RUNTIMES: [&str; 3] = ["rust", "runc", "crun"];
+
+fn main() {
+    let setup = Setup::from_env();
+    if setup.runc.is_none() || setup.crun.is_none() {
+        eprintln!(
+            "The benchmark needs runc and crun: install micromamba, or set LAB_RUNC and LAB_CRUN."
+        );
+        std::process::exit(1);
+    }
+    let node = Node::start(setup);
+    node.await_cri();
+    println!(
+        "containerd {}, cgroup {}",
+        node.version(),
+        if node.is_cgroup_v2() { "v2" } else { "v1" }
+    );
+
+    // Each with its number of rounds. The runtimes take turns within a round.
+    let parts: [(&str, u32, Measure); 5] = [
+        ("pods", 100, measures::pod_life),
+        ("output", 5, measures::output),
+        ("mount-count", 20, measures::mount_count),
+        ("exec-count", 3, measures::exec_count),
+        ("pod-count", 1, measures::pod_count),
+    ];
+    let wanted: Vec<_> = std::env::args().skip(1).collect();
+    let mut table = Table::default();
+    for (name, rounds, measure) in parts {
+        if !wanted.is_empty() && !wanted.iter().any(|it| it == name) {
+            continue;
+        }
+        eprintln!("Measuring {name}");
+        for round in 0..rounds {
+            for turn in 0..RUNTIMES.len() {
+                let column = (turn + round as usize) % RUNTIMES.len();
+                measure(&node, RUNTIMES[column], &mut |row, value| table.add(row, column, value));
+            }
+        }
+    }
+    print!("\n{}", table.markdown());
+    if wanted.is_empty() {
+        let chart = lab::program("performance.svg");
+        std::fs::write(&chart, table.chart()).unwrap();
+        println!("\nThe chart is in {}", chart.display());
+    }
+}

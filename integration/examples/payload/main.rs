@@ -15,6 +15,11 @@ fn main() {
         ["pause"] => pause(),
         ["witness"] => witness(),
         ["allocate"] => allocate(),
+        ["write", size, count] => {
+            let block = vec![b'\n'; size.parse().unwrap()];
+            (0..count.parse().unwrap())
+                .for_each(|_| _ = nix::unistd::write(io::stdout(), &block).unwrap());
+        }
         ["lock-stdout"] => lock_stdout(),
         ["report", ref paths @ ..] => println!("{:#}", report::gather(paths)),
         ["syscall", ref numbers @ ..] => {

@@ -117,10 +117,9 @@ impl Handler<'_> {
             main.set(&["version"], if merges { 3 } else { 2 })?;
         }
         let cri = match main.version() {
-            // Without a version, 2.x reads either name.
-            ..=1 if merges && main.get(&["plugins", CRI_TABLES[0]]).is_some() => CRI_TABLES[0],
-            ..=1 => "cri",
+            ..=1 if !merges => "cri",
             2 => CRI_TABLES[0],
+            // 2.x takes a file without a version for one of its own.
             _ => CRI_TABLES[1],
         };
         let is_in_main = main.get(&["plugins", cri, "containerd", "runtimes", HANDLER]).is_some();
@@ -231,7 +230,7 @@ fn import_drop_in(main: &mut ConfigFile) -> Result<PathBuf> {
     // Files that lie there unread must stay so. A pattern, unlike a name, may match nothing.
     let directory = main.path.with_file_name("conf.d");
     let is_unused = std::fs::read_dir(&directory).into_iter().flatten().next().is_none();
-    let pattern = directory.join(if is_unused { "*.toml" } else { "[r]ust.toml" });
+    let pattern = directory.join(if is_unused { "*.toml" } else { "rust*.toml" });
     main.add_to_list(&["imports"], &pattern.to_string_lossy())?;
     Ok(directory.join(DROP_IN))
 }
@@ -241,7 +240,7 @@ pub(super) fn imported_drop_ins(main: &ConfigFile) -> Vec<PathBuf> {
     let patterns =
         main.list(&["imports"]).into_iter().map(|entry| main.path.with_file_name("").join(entry));
     let takes_ours = |pattern: &PathBuf| {
-        ["*.toml", "[r]ust.toml", DROP_IN].iter().any(|name| pattern.ends_with(name))
+        ["*.toml", "rust*.toml", DROP_IN].iter().any(|name| pattern.ends_with(name))
             && !pattern.with_file_name("").to_string_lossy().contains(['*', '?', '['])
     };
     patterns.filter(takes_ours).map(|pattern| pattern.with_file_name(DROP_IN)).collect()

@@ -27,7 +27,9 @@ const COMMENTED: &str = r#"
 
 fn plain(node: &Node, version: u32) -> String {
     let first = if version == 1 { String::new() } else { format!("version = {version}\n") };
-    first + &node.plain_config(version).concat()
+    // containerd 2.1 ignores the first version's name for CRI.
+    let names = if version == 1 && highest_version(node) == 3 { 3 } else { version };
+    first + &node.plain_config(names).concat()
 }
 
 fn highest_version(node: &Node) -> u32 {
@@ -76,7 +78,6 @@ fn each_kind_of_config_gets_the_handler_and_is_restored_byte_for_byte() {
         configs.extend((1..=highest_version(node)).map(|version| plain(node, version)));
         let flags = [&["--default"][..], &[], &["--runtime-path"]];
         for (config, flags) in configs.iter().zip(flags.into_iter().cycle()) {
-            eprintln!("{flags:?}\n{config}");
             let before = start_from(node, Some(config));
             let install = |more: &[&str]| run(&mut node.ctl(&[&["install"], flags, more].concat()));
             let planned = install(&["--dry-run"]);
@@ -179,7 +180,7 @@ fn a_config_that_cannot_take_the_handler_is_refused_in_one_line() {
         for (config, cause) in [
             ("version = 2\n[plugins", "config.toml: line 2: "),
             ("disabled_plugins = ['cri']", "disables CRI"),
-            ("version = 2\nimports = ['/missing.toml']", "containerd cannot load"),
+            ("version = 2\n[grpc]\nuid = 'root'", "containerd cannot load"),
             (&"#".repeat(2 << 20), "larger than the limit of 1 MiB"),
             (&taken, "for another runtime"),
         ] {

@@ -1,0 +1,174 @@
+//! What is measured, once, for one runtime.
+
+use std::fs;
+use std::thread::{self, sleep};
+use std::time::{Duration, Instant};
+
+use lab::cri::{self, Container, Pod};
+use lab::streams::Io;
+use lab::{Node, Spec, procs, wait_until};
+
+pub type Note<'a> = &'a mut dyn FnMut(&str, f64);
+pub type Measure = fn(&Node, &str, Note);
+
+pub const HEADLINES: [&str; 4] = [
+    "Pod start, ms",
+    "ExecSync `true`, ms",
+    "Stop and remove, ms",
+    "Shims' anonymous memory per pod, kB",
+];
+/// Back to back, the kernel's grace periods would overlap, as they never do for probes.
+const GAP: Duration = Duration::from_millis(30);
+
+pub fn pod_life(node: &Node, runtime: &str, note: Note) {
+    sleep(GAP);
+    let ((pod, container), start) = timed(|| start_pod(node, runtime, |_| {}));
+    note(HEADLINES[0], start);
+    container.wait_for_log("waiting");
+    let (shims, before) = (shims(), cpu_in_milliseconds());
+    for _ in 0..5 {
+        sleep(GAP);
+        note(HEADLINES[1], timed(|| exec(&container)).1);
+    }
+    sleep(GAP);
+    note("CPU per exec, containerd's included, ms", (cpu_in_milliseconds() - before) / 5.0);
+    note("ContainerStats, ms", timed(|| container.stats()).1);
+    note(HEADLINES[3], shims.iter().map(|pid| procs::anonymous_kilobytes(*pid) as f64).sum());
+    note(HEADLINES[2], timed(|| pod.remove().unwrap()).1);
+    await_no_shims();
+}
+
+/// From the container to its fifo. CRI's own parsing of the log would hide the shim's share.
+pub fn output(node: &Node, runtime: &str, note: Note) {
+    for (size, count) in [(65_536, 8192), (100, 1_000_000)] {
+        let spec = Spec::new(&["payload", "write", &size.to_string(), &count.to_string()]);
+        let mut draft = node.draft(spec).io(Io { unread: true, ..Io::default() });
+        if runtime != "rust" {
+            draft = draft.stock();
+        }
+        let task = draft.create().unwrap();
+        let mut fifo = fs::File::open(&task.streams.stdout.path).unwrap();
+        let cpu = || shims().into_iter().flat_map(threads).map(|it| it[0]).sum::<f64>() / 1e6;
+        let (before, mut buffer) = (cpu(), vec![0; 64 << 10]);
+        task.start().unwrap();
+        let read_all = || while std::io::Read::read(&mut fifo, &mut buffer).unwrap() > 0 {};
+        let (elapsed, mebibytes) =
+            (timed(read_all).1, f64::from(size * count) / f64::from(1 << 20));
+        note(
+            &format!("Output in writes of {size} bytes, ms per 100 MiB"),
+            elapsed * 100.0 / mebibytes,
+        );
+        note(&format!("Shim's CPU for that ({size}), ms"), (cpu() - before) * 100.0 / mebibytes);
+        drop(task);
+        await_no_shims();
+    }
+}
+
+pub fn mount_count(node: &Node, runtime: &str, note: Note) {
+    for count in [10, 100] {
+        let sources: Vec<_> = (0..count).map(|_| node.scratch()).collect();
+        sleep(GAP);
+        let mount_all = |config: &mut _| {
+            sources
+                .iter()
+                .enumerate()
+                .for_each(|(index, source)| cri::mount(config, source, &format!("/v/{index}")));
+        };
+        note(
+            &format!("Pod start with {count} hostPath mounts, ms"),
+            timed(|| start_pod(node, runtime, mount_all)).1,
+        );
+        await_no_shims();
+    }
+}
+
+pub fn exec_count(node: &Node, runtime: &str, note: Note) {
+    let (pod, container) = start_pod(node, runtime, |_| {});
+    for count in [20, 200] {
+        sleep(GAP);
+        let all = || {
+            thread::scope(|scope| (0..count).for_each(|_| drop(scope.spawn(|| exec(&container)))))
+        };
+        note(&format!("{count} execs at once, ms per exec"), timed(all).1 / f64::from(count));
+    }
+    drop(pod);
+    await_no_shims();
+}
+
+/// What one more pod costs, with that many running.
+pub fn pod_count(node: &Node, runtime: &str, note: Note) {
+    let mut running = Vec::new();
+    for count in [25, 250] {
+        running.resize_with(count, || start_pod(node, runtime, |_| {}));
+        for _ in 0..20 {
+            sleep(GAP);
+            let ((pod, container), start) = timed(|| start_pod(node, runtime, |_| {}));
+            note(&format!("Beside {count} pods: pod start, ms"), start);
+            sleep(GAP);
+            note(&format!("Beside {count} pods: ExecSync, ms"), timed(|| exec(&container)).1);
+            note(
+                &format!("Beside {count} pods: stop and remove, ms"),
+                timed(|| pod.remove().unwrap()).1,
+            );
+        }
+        sleep(Duration::from_secs(2));
+        let shims = shims();
+        let memory: u64 = shims.iter().map(|pid| procs::anonymous_kilobytes(*pid)).sum();
+        note(&format!("With {count} pods: memory per pod, kB"), memory as f64 / count as f64);
+        let wakings = || shims.iter().copied().flat_map(threads).map(|it| it[2]).sum::<f64>();
+        let before = wakings();
+        sleep(Duration::from_secs(10));
+        note(&format!("With {count} idle pods: shims' wake-ups in 10 s"), wakings() - before);
+    }
+    drop(running);
+    await_no_shims();
+}
+
+fn start_pod<'a>(
+    node: &'a Node,
+    runtime: &str,
+    change: impl FnOnce(&mut cri::api::ContainerConfig),
+) -> (Pod<'a>, Container<'a>) {
+    let pod = node.try_pod(runtime, |_| {}).unwrap();
+    let container = pod.run_with(&["payload", "pause"], change);
+    (pod, container)
+}
+
+fn exec(container: &Container) {
+    container.exec(&["true"], 0).unwrap().success();
+}
+
+/// In milliseconds.
+fn timed<T>(work: impl FnOnce() -> T) -> (T, f64) {
+    let start = Instant::now();
+    (work(), start.elapsed().as_secs_f64() * 1e3)
+}
+
+fn shims() -> Vec<i32> {
+    let is_shim =
+        |stat: &procfs::process::Stat| stat.comm == "containerd-shim" && stat.state != 'Z';
+    procs::all().into_iter().filter(is_shim).map(|stat| stat.pid).collect()
+}
+
+fn await_no_shims() {
+    wait_until("the shims have ended", || shims().is_empty());
+}
+
+/// For each thread: nanoseconds on a CPU, nanoseconds waiting for one, and times it got one.
+fn threads(pid: i32) -> impl Iterator<Item = Vec<f64>> {
+    let entries = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+    let texts = entries.filter_map(|entry| fs::read_to_string(entry.path().join("schedstat")).ok());
+    texts.map(|text| text.split_whitespace().map(|number| number.parse().unwrap()).collect())
+}
+
+/// Of everything in these namespaces.
+fn cpu_in_milliseconds() -> f64 {
+    let read = |file: &str| fs::read_to_string(format!("/sys/fs/cgroup/{file}"));
+    let number = |text: &str, word: usize| {
+        text.split_whitespace().nth(word).unwrap().parse::<f64>().unwrap()
+    };
+    match read("cpuacct/cpuacct.usage").or_else(|_| read("cpu,cpuacct/cpuacct.usage")) {
+        Ok(nanoseconds) => number(&nanoseconds, 0) / 1e6,
+        Err(_) => number(&read("cpu.stat").unwrap(), 1) / 1e3,
+    }
+}
