@@ -22,6 +22,7 @@ mod plan;
 pub mod process;
 pub mod resources;
 pub mod seccomp;
+pub mod seccomp_program;
 pub mod settings;
 pub mod sysctl;
 pub mod tuning;

@@ -12,12 +12,13 @@ use crate::devices::{self, DeviceNode, DevicePolicy};
 use crate::error::{Result, invalid, look_up, unsupported};
 use crate::hooks::Hooks;
 use crate::json;
+use crate::json::MAX_JSON_BYTES;
 use crate::mount_options::{PROPAGATION, Propagation};
 use crate::mounts::{Mount, Source};
 use crate::namespaces::{self, Kind, Namespaces};
 use crate::process::{self, Process};
 use crate::resources::Resources;
-use crate::seccomp::{self, Seccomp};
+use crate::seccomp::Profile;
 use crate::sysctl::Sysctl;
 use crate::tuning::{self, MemoryPolicy, MemoryPolicyConfig, PersonalityConfig};
 
@@ -41,7 +42,7 @@ pub struct Plan {
     pub cgroup: Option<CgroupPath>,
     pub resources: Resources,
     pub device_policy: DevicePolicy,
-    pub seccomp: Option<Seccomp>,
+    pub seccomp: Option<Profile>,
     pub personality: Option<u32>,
     pub memory_policy: Option<MemoryPolicy>,
     pub hooks: Hooks,
@@ -80,7 +81,7 @@ struct Linux {
     cgroups_path: String,
     devices: Vec<oci::LinuxDevice>,
     net_devices: BTreeMap<String, oci::LinuxNetDevice>,
-    seccomp: seccomp::Config,
+    seccomp: Option<Value>,
     rootfs_propagation: String,
     masked_paths: Vec<PathBuf>,
     readonly_paths: Vec<PathBuf>,
@@ -93,7 +94,9 @@ struct Linux {
 impl Plan {
     /// Plans the container that `config` describes. Relative paths in it start at `bundle`.
     pub fn new(config: &[u8], bundle: &Path) -> Result<Self> {
-        let config: Config = json::parse(config)?;
+        let (profile, rest) =
+            Profile::cut_out(config).filter(|_| config.len() <= MAX_JSON_BYTES).unzip();
+        let config: Config = json::parse(rest.as_deref().unwrap_or(config))?;
         config.refuse_unsupported()?;
         let linux = config.linux;
         let root = config.root.filter(|root| !root.path().as_os_str().is_empty());
@@ -126,7 +129,7 @@ impl Plan {
             cgroup: non_empty(linux.cgroups_path).as_deref().map(CgroupPath::new).transpose()?,
             device_policy: DevicePolicy::new(&linux.resources.devices)?,
             resources: linux.resources,
-            seccomp: Seccomp::new(linux.seccomp)?,
+            seccomp: profile.or(linux.seccomp.map(|profile| Profile(profile.to_string()))),
             personality: linux.personality.map(tuning::personality).transpose()?,
             memory_policy: linux.memory_policy.map(MemoryPolicy::new).transpose()?,
             hooks: config.hooks,

@@ -4,8 +4,15 @@ use std::path::PathBuf;
 
 pub use oci_spec::runtime::LinuxSeccompOperator as Operator;
 use serde::Deserialize;
+use serde_json::value::RawValue;
 
 use crate::error::{Result, invalid, look_up, look_up_flags, unsupported};
+use crate::json;
+
+/// A profile's JSON. It is most of a config, and the same for most containers, so it is read only
+/// when its program is not at hand.
+#[derive(Debug)]
+pub struct Profile(pub String);
 
 #[derive(Debug)]
 pub struct Seccomp {
@@ -16,7 +23,6 @@ pub struct Seccomp {
     pub listener: Option<Listener>,
 }
 
-/// Everything that decides the compiled program.
 #[derive(Debug)]
 pub struct Filter {
     pub default_action: Action,
@@ -63,7 +69,7 @@ pub enum Action {
 
 #[derive(Deserialize, Default)]
 #[serde(default, rename_all = "camelCase")]
-pub(crate) struct Config {
+struct Config {
     default_action: String,
     default_errno_ret: Option<u16>,
     architectures: Vec<String>,
@@ -112,8 +118,36 @@ pub(crate) const FLAGS: &[(&str, u32)] = &[
 pub(crate) const ARCHITECTURES: &[&str] =
     &["SCMP_ARCH_AARCH64", "SCMP_ARCH_ARM", "SCMP_ARCH_X32", "SCMP_ARCH_X86", "SCMP_ARCH_X86_64"];
 
+/// The way to `linux.seccomp` in a config.
+#[derive(Deserialize)]
+struct Around<T> {
+    linux: Linux<T>,
+}
+
+#[derive(Deserialize)]
+struct Linux<T> {
+    seccomp: T,
+}
+
+impl Profile {
+    /// Returns it with the rest of the config, if it is plain to see.
+    pub(crate) fn cut_out(config: &[u8]) -> Option<(Self, Vec<u8>)> {
+        let found: Around<&RawValue> = serde_json::from_slice(config).ok()?;
+        let text = Some(found.linux.seccomp.get()).filter(|text| text.starts_with('{'))?;
+        let (before, rest) = config.split_at(text.as_ptr().addr() - config.as_ptr().addr());
+        Some((Self(text.to_owned()), [before, b"null", &rest[text.len()..]].concat()))
+    }
+
+    /// `None` if it asks for nothing.
+    pub fn plan(&self) -> Result<Option<Seccomp>> {
+        // In its place, so that an error names the whole path.
+        let document = format!(r#"{{"linux": {{"seccomp": {}}}}}"#, self.0);
+        Seccomp::new(json::parse::<Around<Config>>(document.as_bytes())?.linux.seccomp)
+    }
+}
+
 impl Seccomp {
-    pub(crate) fn new(config: Config) -> Result<Option<Self>> {
+    fn new(config: Config) -> Result<Option<Self>> {
         if config.default_action.is_empty() && config.syscalls.is_empty() {
             return Ok(None);
         }
@@ -193,28 +227,4 @@ impl Filter {
             Action::Allow | Action::Log | Action::Trace(_) | Action::Errno(ENOSYS)
         )
     }
-}
-
-/// Classic BPF that answers ENOSYS to the calls of `audit_arch` above `highest`, and falls through
-/// to whatever follows for all others.
-pub fn enosys_guard(audit_arch: u32, highest: u32) -> [[u8; 8]; 6] {
-    const LOAD: u16 = 0x20;
-    const JUMP_IF_EQUAL: u16 = 0x15;
-    const JUMP_IF_GREATER: u16 = 0x25;
-    const RETURN: u16 = 0x06;
-    // x32 shares x86-64's architecture and sets this bit in its numbers.
-    const X32_BIT: u32 = 1 << 30;
-    let last_of_abi = highest | (X32_BIT - 1);
-    let op = |code: u16, if_true: u8, if_false: u8, value: u32| {
-        let ([c0, c1], [v0, v1, v2, v3]) = (code.to_ne_bytes(), value.to_ne_bytes());
-        [c0, c1, if_true, if_false, v0, v1, v2, v3]
-    };
-    [
-        op(LOAD, 0, 0, 4),
-        op(JUMP_IF_EQUAL, 0, 4, audit_arch),
-        op(LOAD, 0, 0, 0),
-        op(JUMP_IF_GREATER, 0, 2, highest),
-        op(JUMP_IF_GREATER, 1, 0, last_of_abi),
-        op(RETURN, 0, 0, libc::SECCOMP_RET_ERRNO | u32::from(ENOSYS)),
-    ]
 }

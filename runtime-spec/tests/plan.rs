@@ -4,6 +4,7 @@ use std::path::Path;
 
 use runtime_spec::cgroup_path::CgroupPath;
 use runtime_spec::resources::{Current, Version};
+use runtime_spec::seccomp::Profile;
 use runtime_spec::{Plan, check_id};
 use serde_json::{Value, json};
 
@@ -13,7 +14,8 @@ const PLAIN: &str = include_str!("specs/plain.json");
 fn plan_with(path: &str, value: Value) -> runtime_spec::Result<Plan> {
     let mut config: Value = serde_json::from_str(PLAIN).unwrap();
     *path.split('.').fold(&mut config, |member, key| &mut member[key]) = value;
-    Plan::new(config.to_string().as_bytes(), Path::new("/bundle"))
+    let plan = Plan::new(config.to_string().as_bytes(), Path::new("/bundle"))?;
+    plan.seccomp.as_ref().map(Profile::plan).transpose().map(|_| plan)
 }
 
 /// The specs were recorded from containerd 2.1 under Kubernetes 1.34.
@@ -33,7 +35,11 @@ fn every_recorded_spec_becomes_a_plan_for_both_cgroup_versions() {
             plan.namespaces.all().count(),
             config["linux"]["namespaces"].as_array().unwrap().len()
         );
-        assert_eq!(plan.seccomp.is_some(), config["linux"]["seccomp"].is_object());
+        let has_profile =
+            |plan: &Plan| plan.seccomp.as_ref().is_some_and(|it| it.plan().unwrap().is_some());
+        assert_eq!(has_profile(&plan), config["linux"]["seccomp"].is_object());
+        let with_mark = Plan::new(&[b"\xef\xbb\xbf", &bytes[..]].concat(), Path::new("/")).unwrap();
+        assert_eq!(has_profile(&with_mark), has_profile(&plan));
         for version in [Version::V1, Version::V2] {
             assert!(!plan.resources.writes(version, &Current::default()).unwrap().is_empty());
         }
@@ -49,7 +55,9 @@ fn a_config_as_people_save_it_reads_like_a_clean_one() {
 
 #[test]
 fn what_go_writes_for_nothing_means_nothing() {
-    assert!(plan_with("linux.seccomp", json!({})).unwrap().seccomp.is_none());
+    assert!(
+        plan_with("linux.seccomp", json!({})).unwrap().seccomp.unwrap().plan().unwrap().is_none()
+    );
     assert!(plan_with("mounts", Value::Null).unwrap().mounts.is_empty());
     let no_names = json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [{"names": null, "action": "SCMP_ACT_LOG"}]});
     assert!(plan_with("linux.seccomp", no_names).is_ok());

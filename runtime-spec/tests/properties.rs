@@ -179,6 +179,7 @@ proptest! {
             config.pointer_mut(place.get::<String>(&places)).into_iter().for_each(|member| *member = value.clone());
             let planned = Plan::new(config.to_string().as_bytes(), Path::new("/")).and_then(|plan| {
                 device_program::compile(&plan.device_policy);
+                plan.seccomp.as_ref().map(|profile| profile.plan()).transpose()?;
                 plan.exec(config["process"].to_string().as_bytes())?;
                 plan.resources.writes(Version::V2, &Current::default())?;
                 plan.resources.writes(Version::V1, &Current::default())

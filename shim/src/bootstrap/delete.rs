@@ -79,5 +79,7 @@ pub fn tear_down_together(tasks: &[(RecordFile, Record)]) {
         let left = deadline.saturating_duration_since(Instant::now());
         helper.and_then(|helper| helper.answer_blocking::<()>(left)).or_warn("tear a task down");
     }
-    tasks.iter().for_each(|(file, _)| leftover::keep(file));
+    // By now a name may be a new task's.
+    let unfinished = tasks.iter().filter(|(file, record)| file.owner() == Some(record.shim));
+    unfinished.for_each(|(file, _)| leftover::keep(file));
 }

@@ -1,9 +1,7 @@
 //! `check`: whether this node can run pods on the shim, with a cure for whatever is amiss.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::{Duration, SystemTime};
 
 use runtime_spec::cgroup_path::CgroupPath;
 use runtime_spec::hostpath::Pattern;
@@ -12,8 +10,9 @@ use toml::Value;
 
 use super::config_file::ConfigFile;
 use super::containerd::{self, Containerd, Dump, HANDLER, Location, STOCK_RUNTIME, text};
-use super::install::{self, ANNOTATIONS, FEATURES};
-use super::{Report, diagnosis, ps, table};
+use super::handler::{ANNOTATIONS, imported_drop_ins};
+use super::install::FEATURES;
+use super::{Report, ps, table};
 use crate::cgroup::Cgroup;
 use crate::error::Result;
 use crate::{bootstrap, names, settings};
@@ -62,6 +61,8 @@ pub(super) fn run(location: &Location) -> Findings {
         let handler =
             loaded.as_ref().and_then(|(main, dump)| found.handler(&containerd, main, dump));
         found.binary(&containerd, handler);
+        // Under runc's type, containerd drops the option.
+        let handler = handler.filter(|handler| text(handler, "runtime_type") != STOCK_RUNTIME);
         let options = handler.and_then(|handler| handler.get("options"));
         chosen_settings =
             options.map(|it| PathBuf::from(text(it, "ConfigPath"))).filter(|it| it.is_absolute());
@@ -114,7 +115,7 @@ impl Findings {
                 "define it; on containerd 1.x, a drop-in replaces CRI's whole table",
             );
         }
-        let drop_ins = install::imported_drop_ins(main);
+        let drop_ins = imported_drop_ins(main);
         for file in drop_ins.iter().filter_map(|path| ConfigFile::read(path).ok()) {
             if file.original.is_some() && file.version() != main.version() {
                 let detail = format!(
@@ -169,7 +170,7 @@ impl Findings {
             .iter()
             .chain([&main.path])
             .filter_map(|path| path.metadata().ok()?.modified().ok());
-        match start_of_containerd(&containerd.config) {
+        match containerd.started() {
             None => self.add(
                 Status::Warning,
                 "containerd",
@@ -225,7 +226,7 @@ impl Findings {
                 INSTALL,
             );
         }
-        if shim.metadata().is_ok_and(|file| file.uid() != 0 || file.mode() & 0o022 != 0) {
+        if containerd::others_may_write(&shim) {
             self.add(
                 Status::Fault,
                 "binary",
@@ -303,23 +304,6 @@ impl Findings {
             cure: Some(cure.into()),
         });
     }
-}
-
-/// When the containerd that reads `config` was started, or up to a clock tick later.
-fn start_of_containerd(config: &Path) -> Option<SystemTime> {
-    let reads_it = |args: Vec<String>| {
-        let args: Vec<_> = args.iter().flat_map(|arg| arg.splitn(2, '=')).collect();
-        let named = args.windows(2).find(|pair| matches!(pair[0], "-c" | "-config" | "--config"));
-        Path::new(named.map_or("/etc/containerd/config.toml", |pair| pair[1])) == config
-    };
-    let started = diagnosis::processes().find_map(|process| {
-        let stat = process.stat().ok().filter(|stat| stat.comm == "containerd")?;
-        reads_it(process.cmdline().ok()?).then_some(stat.starttime)
-    })?;
-    let after_boot =
-        Duration::from_secs_f64((started + 1) as f64 / procfs::ticks_per_second() as f64);
-    let uptime = nix::time::ClockId::CLOCK_BOOTTIME.now().ok()?;
-    Some(SystemTime::now() - Duration::from(uptime) + after_boot)
 }
 
 impl Report for Findings {

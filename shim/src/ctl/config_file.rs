@@ -35,7 +35,10 @@ pub(super) fn read_text(path: &Path, limit: usize) -> Result<Option<String>> {
 
 impl ConfigFile {
     pub fn read(path: &Path) -> Result<Self> {
-        let original = read_text(path, MAX_BYTES)?;
+        Self::parse(path, read_text(path, MAX_BYTES)?)
+    }
+
+    pub fn parse(path: &Path, original: Option<String>) -> Result<Self> {
         let text =
             original.as_deref().unwrap_or_default().trim_start_matches(BOM).replace("\r\n", "\n");
         let document = text.parse().map_err(|error: toml_edit::TomlError| {
@@ -104,6 +107,31 @@ impl ConfigFile {
         }
         self.is_changed = true;
         Ok(())
+    }
+
+    /// Sets a value from containerd's dump.
+    pub fn copy(&mut self, keys: &[&str], value: &toml::Value) -> Result<()> {
+        match value {
+            toml::Value::String(text) => self.set(keys, text),
+            toml::Value::Integer(number) => self.set(keys, *number),
+            toml::Value::Boolean(switch) => self.set(keys, *switch),
+            list => self.set(
+                keys,
+                Array::from_iter(
+                    list.as_array().into_iter().flatten().filter_map(toml::Value::as_str),
+                ),
+            ),
+        }
+    }
+
+    /// Gives CRI's table the name that it has in another version.
+    pub fn rename_cri(&mut self, name: &str) {
+        let plugins = self.document.get_mut("plugins").and_then(Item::as_table_like_mut);
+        let Some(plugins) = plugins.filter(|plugins| !plugins.contains_key(name)) else { return };
+        if let Some(table) = CRI_TABLES.iter().find_map(|old| plugins.remove(old)) {
+            plugins.insert(name, table);
+            self.is_changed = true;
+        }
     }
 
     pub fn add_to_list(&mut self, keys: &[&str], entry: &str) -> Result<()> {

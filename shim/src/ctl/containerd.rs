@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::{Duration, SystemTime};
 
 use toml::{Table, Value};
 
+use super::diagnosis;
 use crate::error::{Context, Error, Result, fail};
 use crate::names;
 
@@ -86,6 +88,24 @@ impl Containerd {
         matches!(self.version.0, [2, 0 | 1, _] | [2, 2, ..7] | [2, 3, ..4])
     }
 
+    /// When a containerd that runs with this config was started, or up to a clock tick later.
+    pub fn started(&self) -> Option<SystemTime> {
+        let reads_it = |args: Vec<String>| {
+            let args: Vec<_> = args.iter().flat_map(|arg| arg.splitn(2, '=')).collect();
+            let named =
+                args.windows(2).find(|pair| matches!(pair[0], "-c" | "-config" | "--config"));
+            Path::new(named.map_or("/etc/containerd/config.toml", |pair| pair[1])) == self.config
+        };
+        let started = diagnosis::processes().find_map(|process| {
+            let stat = process.stat().ok().filter(|stat| stat.comm == "containerd")?;
+            reads_it(process.cmdline().ok()?).then_some(stat.starttime)
+        })?;
+        let after_boot =
+            Duration::from_secs_f64((started + 1) as f64 / procfs::ticks_per_second() as f64);
+        let uptime = nix::time::ClockId::CLOCK_BOOTTIME.now().ok()?;
+        Some(SystemTime::now() - Duration::from(uptime) + after_boot)
+    }
+
     /// The shim, and whether containerd would find it without being told.
     pub fn find_shim(&self) -> Option<(PathBuf, bool)> {
         let own = std::env::current_exe().ok();
@@ -117,16 +137,20 @@ impl Dump {
         self.list("disabled_plugins").any(is_cri)
     }
 
-    pub fn list(&self, key: &str) -> impl Iterator<Item = &str> {
+    fn list(&self, key: &str) -> impl Iterator<Item = &str> {
         self.0.get(key).and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str)
     }
 
-    pub fn handlers(&self) -> Option<&Table> {
+    pub fn handlers(&self) -> impl Iterator<Item = &Value> {
+        self.handler_table().into_iter().flat_map(Table::values)
+    }
+
+    pub fn handler_table(&self) -> Option<&Table> {
         self.runtime_settings()?.get("runtimes")?.as_table()
     }
 
     pub fn handler(&self, name: &str) -> Option<&Value> {
-        self.handlers()?.get(name)
+        self.handler_table()?.get(name)
     }
 
     pub fn default_handler(&self) -> &str {
@@ -183,8 +207,17 @@ pub(super) fn is_ours(handler: &Value) -> bool {
         || Path::new(text(handler, "runtime_path")).ends_with(names::BINARY)
 }
 
+pub(super) fn option<'a>(handler: &'a Value, name: &str) -> Option<&'a Value> {
+    handler.get("options")?.get(name)
+}
+
 pub(super) fn uses_systemd(handler: &Value) -> bool {
-    handler.get("options").and_then(|options| options.get("SystemdCgroup")?.as_bool()) == Some(true)
+    option(handler, "SystemdCgroup").and_then(Value::as_bool) == Some(true)
+}
+
+pub(super) fn others_may_write(program: &Path) -> bool {
+    let others = |group| if group == 0 { 0o002 } else { 0o022 };
+    program.metadata().is_ok_and(|file| file.uid() != 0 || file.mode() & others(file.gid()) != 0)
 }
 
 fn find_program(name: &str, also_in: Option<&Path>) -> Option<PathBuf> {
@@ -192,8 +225,7 @@ fn find_program(name: &str, also_in: Option<&Path>) -> Option<PathBuf> {
     let directories = std::env::split_paths(&path).filter(|directory| directory.is_absolute());
     let directories =
         directories.chain(SERVICE_PATH.map(PathBuf::from)).chain(also_in.map(Path::to_owned));
-    let is_program =
-        |file: std::fs::Metadata| file.is_file() && file.permissions().mode() & 0o111 != 0;
+    let is_program = |file: std::fs::Metadata| file.is_file() && file.mode() & 0o111 != 0;
     directories
         .map(|directory| directory.join(name))
         .find(|path| path.metadata().is_ok_and(is_program))

@@ -5,7 +5,6 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use nix::unistd::Pid;
 use procfs::process::{Process, all_processes};
 
 use crate::names;
@@ -59,12 +58,13 @@ fn reason(record: &Record) -> Option<String> {
 fn shims_trouble(record: &Record) -> Option<String> {
     let pid = record.shim.open()?.pid;
     let shim: Thread = stuck::threads_of(&BTreeSet::from([pid])).pop()?;
-    let init = record.init.map_or(Pid::from_raw(0), |init| Pid::from_raw(init.pid));
+    let init = record.init.filter(|init| init.is_alive()).map(|init| init.pid);
     Some(match shim.state {
         'T' => format!("its shim is stopped: run `kill -CONT {pid}`"),
         't' => format!("its shim is stopped by a debugger: detach that from pid {pid}"),
         _ if shim.is_frozen() => format!("its shim is frozen: thaw the cgroup of pid {pid}"),
-        'D' if shim.wait_channel().contains("pipe") => {
+        'D' if init.is_some() && shim.wait_channel().contains("pipe") => {
+            let init = init?;
             format!(
                 "its shim waits for a pipe that the container keeps locked: run `kill -KILL {init}`"
             )

@@ -4,6 +4,7 @@ mod check;
 mod config_file;
 mod containerd;
 mod diagnosis;
+mod handler;
 mod install;
 mod ps;
 mod receipt;

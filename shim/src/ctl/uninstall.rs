@@ -5,7 +5,8 @@ use std::path::Path;
 use super::config_file::ConfigFile;
 use super::containerd::{self, HANDLER, Location};
 use super::diagnosis;
-use super::install::{self, Outcome};
+use super::handler::{DROP_IN, imported_drop_ins};
+use super::install::Outcome;
 use super::receipt::{self, Change, Receipt};
 use crate::error::{Result, fail};
 
@@ -23,7 +24,7 @@ pub(super) fn run(options: &Options) -> Result<Outcome> {
     // Without its handler a pod takes no exec, and without its binary it would be started twice.
     if let shims @ [first, ..] = &diagnosis::live_shims()[..] {
         fail!(
-            "{} shim(s) are alive, such as pid {first}; drain the node first. `rust-shimctl ps` lists their tasks",
+            "{} shim(s) are alive, such as pid {first}; drain the node first, and if this is the default handler, see `install --no-default`. `rust-shimctl ps` lists their tasks",
             shims.len()
         );
     }
@@ -49,9 +50,7 @@ pub(super) fn run(options: &Options) -> Result<Outcome> {
             );
         }
         if after.handler(HANDLER).is_some() || after.default_handler() == HANDLER {
-            fail!(
-                "an imported file names the handler too; pass that file to --containerd-config first"
-            );
+            fail!("an imported file names the handler too; take it out of that file first");
         }
         Ok(())
     };
@@ -72,7 +71,7 @@ pub(super) fn run(options: &Options) -> Result<Outcome> {
 
 fn changes(config: &Path, receipt: &Receipt) -> Result<Vec<Change>> {
     let mut paths = vec![config.to_owned()];
-    let drop_ins = install::imported_drop_ins(&ConfigFile::read(config)?);
+    let drop_ins = imported_drop_ins(&ConfigFile::read(config)?);
     for path in receipt.changes.iter().map(|change| change.path.clone()).chain(drop_ins) {
         if !paths.contains(&path) {
             paths.push(path);
@@ -81,19 +80,19 @@ fn changes(config: &Path, receipt: &Receipt) -> Result<Vec<Change>> {
     let mut changes = Vec::new();
     for path in &paths {
         let installed = receipt.changes.iter().find(|change| change.path == *path);
-        let mut file = match ConfigFile::read(path) {
+        let file = match ConfigFile::read(path) {
             // The shim's own settings, which someone has made their own.
             Err(_) if path == Path::new(crate::names::SETTINGS) => continue,
             file => file?,
         };
-        let is_untouched = |change: &&Change| change.after == file.original;
-        let restored = installed.filter(is_untouched).map(|change| change.before.clone());
-        let after = match restored {
-            // Others may have come to rely on the import that we added.
-            Some(restored) if path != config || !has_strangers(&file) => restored,
-            _ => file.remove_handler(receipt.earlier_default.as_deref()).map(|()| file.text())?,
-        };
-        changes.push(Change { path: path.clone(), before: file.original, after });
+        // Others may have come to rely on the import that we added.
+        let can_restore =
+            |it: &&Change| it.after == file.original && (path != config || !has_strangers(&file));
+        let text = installed.filter(can_restore).map_or(&file.original, |change| &change.before);
+        // It may have had a handler before, written by hand.
+        let mut restored = ConfigFile::parse(path, text.clone())?;
+        restored.remove_handler(receipt.earlier_default.as_deref())?;
+        changes.push(Change { path: path.clone(), before: file.original, after: restored.text() });
     }
     changes.retain(|change| change.before != change.after);
     Ok(changes)
@@ -105,5 +104,5 @@ fn has_strangers(main: &ConfigFile) -> bool {
     let is_imported =
         main.list(&["imports"]).iter().any(|entry| directory.join("*.toml") == Path::new(entry));
     let mut files = std::fs::read_dir(directory).into_iter().flatten().flatten();
-    is_imported && files.any(|file| file.file_name() != install::DROP_IN)
+    is_imported && files.any(|file| file.file_name() != DROP_IN)
 }

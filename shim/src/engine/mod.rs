@@ -155,7 +155,7 @@ impl<'a> Launch<'a> {
                 capabilities.unknown
             );
         }
-        let seccomp = plan.seccomp.as_ref().map(seccomp::Program::new).transpose()?;
+        let seccomp = plan.seccomp.as_ref().map(seccomp::Program::new).transpose()?.flatten();
         Ok(Self { container, plan, process, role, streams, seccomp })
     }
 }

@@ -47,20 +47,21 @@ impl Cri {
         let Some(directory) = made.filter(|directory| directory.born.is_some()) else {
             return Origin::Host;
         };
-        let is_empty = fs::read_dir(&by_handle).is_ok_and(|mut entries| entries.next().is_none());
-        if is_empty && self.window(id.as_ref()).is_some_and(|w| w.saw_birth_of(&directory)) {
+        let is_empty =
+            || fs::read_dir(&by_handle).is_ok_and(|mut entries| entries.next().is_none());
+        if self.window(id.as_ref()).is_some_and(|w| w.saw_birth_of(&directory)) && is_empty() {
             return Origin::MadeForThis;
         }
-        if !holds_only_directories(&by_handle, &mut 64) {
-            return Origin::Host;
-        }
         let mut origin = Origin::Host;
-        for other in self.witnesses(id, &directory) {
+        // Only now, as an old directory may well have a dead mount below it.
+        for other in
+            self.witnesses(id, &directory).filter(|_| holds_only_directories(&by_handle, &mut 64))
+        {
             let mounts_it = self.mounts(&other, path, &by_handle);
             if mounts_it != Some(false) && self.is_waiting(&other) {
                 return Origin::Undecided;
             }
-            if mounts_it == Some(true) && is_empty && directory.is_untouched() {
+            if mounts_it == Some(true) && is_empty() && directory.is_untouched() {
                 origin = Origin::MadeForAnother;
             }
         }

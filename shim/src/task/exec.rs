@@ -58,7 +58,7 @@ impl Task {
         let pid = exec.require_alive()?;
         crash::point("exec-parked");
         // It can only have been killed, which its exit will tell.
-        let _ = exec.release(None).await;
+        let _ = exec.release();
         crash::point("exec-released");
         let exec_id = exec_id.to_owned();
         self.publish(Event::ExecStarted { exec_id: exec_id.clone(), pid });

@@ -104,7 +104,7 @@ impl Task {
         self.init.set_stage(Stage::Starting);
         crash::point("start-asked");
         let started = async {
-            let release = self.init.release(self.traits.has_start_hooks.then_some(BUILD_LIMIT));
+            let release = self.init.run(self.traits.has_start_hooks.then_some(BUILD_LIMIT));
             // Without hooks, a process that is killed meanwhile has still been started.
             if self.traits.has_start_hooks {
                 self.unless_doomed(release).await

@@ -76,11 +76,16 @@ impl Process {
         Ok(reaper.watch(self.handle.get_or_init(|| parked.process.disarm()).pid))
     }
 
-    /// Lets the parked process run its program. `hooks_limit` is for one that runs hooks first.
-    pub(super) async fn release(&self, hooks_limit: Option<Duration>) -> Result<()> {
+    /// Lets the parked process run its program. The channel closes when it does.
+    pub(super) fn release(&self) -> Result<Channel> {
         let channel =
             self.parked.take().ok_or_else(|| Error::failed("the process is not parked"))?;
-        channel.send(&(), &[])?;
+        channel.send(&(), &[]).map(|()| channel)
+    }
+
+    /// The same, and waits for that. `hooks_limit` is for a process that runs hooks first.
+    pub(super) async fn run(&self, hooks_limit: Option<Duration>) -> Result<()> {
+        let channel = self.release()?;
         match timeout(hooks_limit.unwrap_or(EXECVE_PATIENCE), readable(channel.as_fd())).await {
             Ok(ready) => ready.and_then(|()| channel.receive::<()>()).map(drop),
             Err(_) if hooks_limit.is_some() => fail!("the startContainer hooks did not finish"),

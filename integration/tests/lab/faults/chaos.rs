@@ -94,6 +94,7 @@ impl Run<'_> {
         }
 
         if !is_harmed {
+            let epoch = self.epoch.load(Relaxed) & !1;
             // Init may end before this exec does, so only the container's status counts.
             let status = wait_for("the container exits", || {
                 let _ = container.exec(&["touch", "/tmp/end"], 0);
@@ -102,8 +103,29 @@ impl Run<'_> {
                     .ok()
                     .filter(|status| status.state() == ContainerState::ContainerExited)
             });
-            assert_eq!(status.exit_code as u64, code, "{status:?}");
-            self.exits_checked.fetch_add(1, Relaxed);
+            // CRI deletes a task before it saves the code, and forgets that if it dies in between.
+            if status.exit_code == 255 && self.epoch.load(Relaxed) != epoch {
+                let told: Vec<_> = self
+                    .events
+                    .lock()
+                    .unwrap()
+                    .iter()
+                    .flat_map(|it| it.of(&container.id))
+                    .collect();
+                let is_inits =
+                    |event: &&String| event.starts_with("exit") && event.split(' ').count() == 2;
+                lab::report(&format!(
+                    "DEBUG {code} {:?}",
+                    told.iter().filter(|e| !e.contains("exec") && e.len() < 20).collect::<Vec<_>>()
+                ));
+                assert!(
+                    told.iter().find(is_inits).is_none_or(|event| *event == format!("exit {code}")),
+                    "{told:?}"
+                );
+            } else {
+                assert_eq!(status.exit_code as u64, code, "{status:?}");
+                self.exits_checked.fetch_add(1, Relaxed);
+            }
         }
         self.call(dice, is_harmed, || pod.remove())
     }

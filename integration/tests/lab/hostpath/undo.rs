@@ -182,6 +182,8 @@ fn a_source_on_a_hung_mount_fails_at_a_deadline() {
         let dead = DeadMount::new(node);
         let spec = lab::Spec::idle().bind(dead.path.join("x"), "/volume", "rbind");
         assert_contains(node.refusal(spec), "its filesystem did not answer within 10 s");
+        // The directory above it is healthy.
+        mounting(&node.pod(), dead.path.parent().unwrap()).start().unwrap();
     });
 }
 

@@ -193,6 +193,51 @@ fn a_config_that_cannot_take_the_handler_is_refused_in_one_line() {
 }
 
 #[test]
+fn the_default_is_taken_only_from_plain_runc_with_its_settings_and_can_be_given_back() {
+    lab::test(|node| {
+        let with = |line: &str| plain(node, 2) + &COMMENTED.replace("SystemdCgroup = true", line);
+        start_from(node, Some(&with("BinaryName = '/usr/bin/nvidia-container-runtime'")));
+        assert_contains(outcome(&mut node.ctl(&["install", "--default"])).1, "is not plain runc");
+
+        let before = start_from(node, Some(&with("NoPivotRoot = true")));
+        assert_contains(run(&mut node.ctl(&["install", "--default"])), "+NoPivotRoot = true");
+        assert_contains(run(&mut node.ctl(&["check"])), "rust, the default");
+        run(&mut node.ctl(&["install", "--no-default"]));
+        assert_contains(run(&mut node.ctl(&["check"])), "rust, chosen by RuntimeClass");
+        run(&mut node.ctl(&["uninstall"]));
+        assert_eq!(snapshot(node), before);
+    });
+}
+
+#[test]
+fn a_handler_that_was_written_by_hand_or_has_gone_stale_is_repaired_and_removed() {
+    lab::test(|node| {
+        let table = "[plugins.'io.containerd.grpc.v1.cri'.containerd.runtimes.rust]";
+        let by_hand =
+            format!("{table}\nruntime_type = 'io.containerd.rust.v2'\nruntime_path = '/moved'\n");
+        start_from(node, Some(&format!("{}{COMMENTED}\n{by_hand}", plain(node, 2))));
+        run(&mut node.ctl(&["install", "--default"]));
+        assert_runs_a_pod(node, "");
+        run(&mut node.ctl(&["uninstall"]));
+        assert!(!fs::read_to_string(node.config_file()).unwrap().contains("rust"));
+
+        if highest_version(node) == 3 {
+            start_from(node, Some(&plain(node, 2)));
+            run(&mut node.ctl(&["install"]));
+            let migrated = shell(&format!(
+                "{:?} --config {:?} config migrate",
+                node.containerd(),
+                node.config_file()
+            ));
+            fs::write(node.config_file(), migrated).unwrap();
+            assert_contains(outcome(&mut node.ctl(&["check"])).1, "loses settings");
+            run(&mut node.ctl(&["install"]));
+            run(&mut node.ctl(&["check"]));
+        }
+    });
+}
+
+#[test]
 fn a_link_stays_a_link_and_a_private_file_private() {
     lab::test(|node| {
         let real = node.config_file().with_file_name("real.toml");
