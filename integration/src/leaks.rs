@@ -88,7 +88,10 @@ impl Inventory {
 }
 
 fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> {
-    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+    // containerd hides a bundle before it removes it, and may be killed in between.
+    let all = fs::read_dir(directory).into_iter().flatten().flatten();
+    all.filter(|entry| !entry.file_name().to_string_lossy().starts_with('.'))
+        .map(|entry| entry.path())
 }
 
 fn directories(top: &Path) -> Vec<PathBuf> {

@@ -1,6 +1,7 @@
 //! Classic BPF that goes in front of libseccomp's. Each piece either returns or falls through.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 pub type Instruction = [u8; 8];
 
@@ -28,30 +29,44 @@ pub fn enosys_guard(audit_arch: u32, highest: u32) -> [Instruction; 6] {
     ]
 }
 
-/// Allows these calls of `audit_arch`, range by range. libseccomp would test each by itself, and the
-/// kernel takes a microsecond to load each instruction.
+/// Allows these calls of `audit_arch`, by a binary search over their ranges. The time to load a
+/// program grows with its length and with each call's path through it, and libseccomp tests each
+/// call by itself.
 pub fn allow_ranges(audit_arch: u32, numbers: &BTreeSet<u32>) -> Vec<Instruction> {
     // A jump reaches 255 instructions at most.
-    const RANGES_PER_BLOCK: usize = 100;
+    const EDGES_PER_BLOCK: usize = 200;
     let numbers: Vec<_> = numbers.iter().copied().collect();
-    let ranges: Vec<_> = numbers.chunk_by(|one, next| next - one == 1).collect();
+    let ranges = numbers.chunk_by(|one, next| next - one == 1);
+    let edges: Vec<_> =
+        ranges.flat_map(|range| [range[0], range[range.len() - 1].saturating_add(1)]).collect();
     let mut code = Vec::new();
-    for block in ranges.chunks(RANGES_PER_BLOCK) {
-        let length = 2 * block.len() as u8;
+    for block in edges.chunks(EDGES_PER_BLOCK) {
         code.extend([
             op(LOAD, 0, 0, ARCHITECTURE),
-            op(JUMP_IF_EQUAL, 0, length + 2, audit_arch),
+            op(JUMP_IF_EQUAL, 0, block.len() as u8 + 2, audit_arch),
             op(LOAD, 0, 0, NUMBER),
         ]);
-        for (range, to_return) in block.iter().zip((0..length).step_by(2).rev()) {
-            code.extend([
-                op(JUMP_IF_AT_LEAST, 0, to_return + 2, range[0]),
-                op(JUMP_IF_GREATER, u8::from(to_return == 0), to_return, range[range.len() - 1]),
-            ]);
-        }
+        search(block, 0..block.len(), code.len() + block.len(), &mut code);
         code.push(op(RETURN, 0, 0, libc::SECCOMP_RET_ALLOW));
     }
     code
+}
+
+/// One test for each edge in `part`. A number that has passed an odd count of edges is in a range,
+/// and goes to the instruction `allow`. Any other goes to the one after that.
+fn search(edges: &[u32], part: Range<usize>, allow: usize, code: &mut Vec<Instruction>) {
+    if part.is_empty() {
+        return;
+    }
+    let middle = part.start + part.len() / 2;
+    let (below, above) = (part.start..middle, middle + 1..part.end);
+    let jump = |side: &Range<usize>, to_its_test: usize| match side.is_empty() {
+        true => (allow - code.len() - side.start % 2) as u8,
+        false => to_its_test as u8,
+    };
+    code.push(op(JUMP_IF_AT_LEAST, jump(&above, below.len()), jump(&below, 0), edges[middle]));
+    search(edges, below, allow, code);
+    search(edges, above, allow, code);
 }
 
 fn op(code: u16, if_true: u8, if_false: u8, value: u32) -> Instruction {

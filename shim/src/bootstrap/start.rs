@@ -3,9 +3,7 @@
 use std::env;
 use std::ffi::CString;
 use std::fs::{self, File};
-use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::net::UnixListener;
 use std::path::Path;
 
 use containerd_shim_protos::bootstrap_api::{BootstrapParams, LogLevel};
@@ -56,9 +54,7 @@ pub(super) fn run(flags: &Flags, input: &[u8]) -> Result<String> {
     // The plain form is the one that every containerd takes, and gets each task its own `delete`.
     let address = format!("unix://{}", path.display());
     fs::write("address", &address).context("write the bundle's address file")?;
-    let spawned =
-        socket::listen(&path).and_then(|listener| spawn_shim(flags, &parameters, &listener));
-    spawned.inspect_err(|_| drop(fs::remove_file(&path))).map(|()| address)
+    spawn_shim(flags, &parameters, &path).map(|()| address)
 }
 
 impl Parameters {
@@ -90,7 +86,7 @@ impl Parameters {
     }
 }
 
-fn spawn_shim(flags: &Flags, parameters: &Parameters, listener: &UnixListener) -> Result<()> {
+fn spawn_shim(flags: &Flags, parameters: &Parameters, socket: &Path) -> Result<()> {
     let mut args = vec![
         names::BINARY,
         "-namespace",
@@ -109,16 +105,18 @@ fn spawn_shim(flags: &Flags, parameters: &Parameters, listener: &UnixListener) -
         .map(|(name, value)| CString::new([name.into_vec(), value.into_vec()].join(&b'=')));
     let env = env.collect::<Result<Vec<_>, _>>()?;
 
-    let helper = Helper::new(c"containerd-shim").keep([listener.as_fd()]).on_parent_death(None);
-    let shim = helper.spawn(|_, _| {
+    let shim = Helper::new(c"containerd-shim").on_parent_death(None).spawn(|_, _| {
         take_place(&parameters.options)?;
         let binary = read_only_binary().context("bind the shim's binary read-only")?;
         // containerd waits for the end of this command's output.
         let null = File::options().write(true).open("/dev/null")?;
-        unistd::dup2_stdin(listener)?;
         unistd::dup2_stdout(&null)?;
         unistd::dup2_stderr(&null)?;
-        let Err(errno) = unistd::execveat(&binary, c"", &args, &env, AtFlags::AT_EMPTY_PATH);
+        // Here, and not in the parent: containerd kills that if its client leaves, and runs no `delete`.
+        let listener = socket::listen(socket)?;
+        let Err(errno) = unistd::dup2_stdin(listener)
+            .and_then(|()| unistd::execveat(&binary, c"", &args, &env, AtFlags::AT_EMPTY_PATH));
+        let _ = fs::remove_file(socket);
         Err(errno).context("execute the shim")
     })?;
     // The channel closes when the shim is executed, or brings the reason why not.

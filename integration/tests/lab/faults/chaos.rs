@@ -16,7 +16,7 @@ use lab::{Node, Spec, cancel_after, procs, wait_for, wait_until};
 use nix::sys::signal::{SIGHUP, SIGKILL, SIGTERM};
 
 const WORKERS: u64 = 3;
-const EXECS_PER_POD: u64 = 10;
+const EXECS_PER_POD: u64 = 14;
 
 struct Run<'a> {
     node: &'a Node,
@@ -114,10 +114,6 @@ impl Run<'_> {
                     .collect();
                 let is_inits =
                     |event: &&String| event.starts_with("exit") && event.split(' ').count() == 2;
-                lab::report(&format!(
-                    "DEBUG {code} {:?}",
-                    told.iter().filter(|e| !e.contains("exec") && e.len() < 20).collect::<Vec<_>>()
-                ));
                 assert!(
                     told.iter().find(is_inits).is_none_or(|event| *event == format!("exit {code}")),
                     "{told:?}"

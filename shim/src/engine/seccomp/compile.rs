@@ -46,6 +46,7 @@ fn compile_with(
     architectures: &[ScmpArch],
     plain: &BTreeSet<&String>,
 ) -> Result<Vec<u8>> {
+    const BINARY_TREE: u32 = 2;
     let mut front = Vec::new();
     for (arch, audit) in architectures.iter().filter_map(|arch| Some((*arch, audit_number(*arch)?)))
     {
@@ -62,6 +63,7 @@ fn compile_with(
     }
 
     let mut context = ScmpFilterContext::new(action(filter.default_action))?;
+    context.set_ctl_optimize(BINARY_TREE)?;
     for architecture in &architectures[1..] {
         context.add_arch(*architecture)?;
     }
