@@ -22,6 +22,9 @@ fn main() {
         std::process::exit(1);
     }
     let node = Node::start(setup);
+    // From disk, as the stock shim and the runtimes are, and not from the node's tmpfs.
+    std::fs::remove_file(node.shim()).unwrap();
+    std::os::unix::fs::symlink(lab::program("containerd-shim-rust-v2"), node.shim()).unwrap();
     node.await_cri();
     println!(
         "containerd {}, cgroup {}",
@@ -53,6 +56,10 @@ fn main() {
     }
     print!("\n{}", table.markdown());
     if wanted.is_empty() {
+        let (median, longest) = measures::directory_lifetime(&node);
+        println!(
+            "\nA directory made for a missing hostPath lasted {median:.1} ms (at most {longest:.1})."
+        );
         let chart = lab::program("performance.svg");
         std::fs::write(&chart, table.chart()).unwrap();
         println!("\nThe chart is in {}", chart.display());

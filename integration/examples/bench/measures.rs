@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use lab::cri::{self, Container, Pod};
 use lab::streams::Io;
 use lab::{Node, Spec, procs, wait_until};
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 
 pub type Note<'a> = &'a mut dyn FnMut(&str, f64);
 pub type Measure = fn(&Node, &str, Note);
@@ -26,12 +27,12 @@ pub fn pod_life(node: &Node, runtime: &str, note: Note) {
     note(HEADLINES[0], start);
     container.wait_for_log("waiting");
     let (shims, before) = (shims(), cpu_in_milliseconds());
-    for _ in 0..5 {
+    for _ in 0..10 {
         sleep(GAP);
         note(HEADLINES[1], timed(|| exec(&container)).1);
     }
     sleep(GAP);
-    note("CPU per exec, containerd's included, ms", (cpu_in_milliseconds() - before) / 5.0);
+    note("CPU per exec, containerd's included, ms", (cpu_in_milliseconds() - before) / 10.0);
     note("ContainerStats, ms", timed(|| container.stats()).1);
     note(HEADLINES[3], shims.iter().map(|pid| procs::anonymous_kilobytes(*pid) as f64).sum());
     note(HEADLINES[2], timed(|| pod.remove().unwrap()).1);
@@ -122,6 +123,27 @@ pub fn pod_count(node: &Node, runtime: &str, note: Note) {
     }
     drop(running);
     await_no_shims();
+}
+
+/// From containerd's mkdir to the shim's rmdir, with the start straight after the creation.
+pub fn directory_lifetime(node: &Node) -> (f64, f64) {
+    node.configure("[hostpath]\nwait = '0s'");
+    let (pod, top, watch) =
+        (node.pod(), node.scratch(), Inotify::init(InitFlags::IN_CLOEXEC).unwrap());
+    watch.add_watch(&top, AddWatchFlags::IN_CREATE | AddWatchFlags::IN_DELETE).unwrap();
+    let once = |_| {
+        sleep(GAP);
+        thread::scope(|scope| {
+            let create =
+                || pod.create(&["true"], |config| cri::mount(config, top.join("file"), "/file"));
+            scope.spawn(move || create().unwrap().start().unwrap_err());
+            let is_gone = watch.read_events().unwrap().len() == 2;
+            timed(|| is_gone || watch.read_events().is_ok()).1
+        })
+    };
+    let mut times: Vec<_> = (0..100).map(once).collect();
+    times.sort_by(f64::total_cmp);
+    (times[49], times[99])
 }
 
 fn start_pod<'a>(

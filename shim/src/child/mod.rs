@@ -25,7 +25,7 @@ use crate::sys;
 use crate::sys::pidfd::Pidfd;
 use crate::sys::process::{self, ForkOptions, Forked};
 
-/// A child yet to be started. It gets default signals, a session of its own, the standard streams,
+/// A child yet to be started. It gets default signals, a process group, the standard streams,
 /// a [`Channel`] to its parent, and no other descriptor that is not named here.
 pub struct Helper<'a> {
     name: &'static CStr,
@@ -88,7 +88,11 @@ impl<'a> Helper<'a> {
 
     fn set_up(&self, forked: &Forked, channel: &Channel, parent: Pid) -> Result<()> {
         forked.close_all_except(&[&self.keep[..], &[channel.as_fd()]].concat())?;
-        unistd::setsid()?;
+        match self.on_parent_death {
+            // A session costs a scheduler group, and only what may outlive its parent needs one.
+            Some(SIGKILL) => unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0))?,
+            _ => drop(unistd::setsid()?),
+        }
         file_limit::restore()?;
         prctl::set_name(self.name)?;
         prctl::set_pdeathsig(self.on_parent_death)?;

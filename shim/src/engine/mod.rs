@@ -86,14 +86,19 @@ pub fn create(
     builder::build(&Launch::new(container, &container.plan.process, role, streams)?)
 }
 
-/// Adds a process to the container whose init is `init`.
+/// Adds a process to the container whose init is `init`, once `shim` has sent its streams.
 pub fn exec(
     container: &Container,
     init: &Pidfd,
     process: &Process,
-    streams: Streams,
+    shim: &Channel,
 ) -> Result<Parked> {
-    builder::build(&Launch::new(container, process, Role::Exec { init }, streams)?)
+    let launch = Launch::new(container, process, Role::Exec { init }, Streams::Terminal)?;
+    let (present, fds) = shim.expect::<Option<[bool; 3]>>()?;
+    let mut fds = fds.iter().map(AsFd::as_fd);
+    let pipes =
+        present.map(|present| present.map(|is_there| is_there.then(|| fds.next()).flatten()));
+    builder::build(&Launch { streams: pipes.map_or(Streams::Terminal, Streams::Pipes), ..launch })
 }
 
 /// Everything that the three processes share.
@@ -178,6 +183,13 @@ impl<'a> Streams<'a> {
     pub fn fds(self) -> impl Iterator<Item = BorrowedFd<'a>> {
         let pipes = if let Self::Pipes(pipes) = self { pipes } else { [None; 3] };
         pipes.into_iter().flatten()
+    }
+
+    /// To a builder that waits in [`exec`].
+    pub fn send(self, builder: &Channel) -> Result<()> {
+        let present =
+            if let Self::Pipes(pipes) = self { Some(pipes.map(|it| it.is_some())) } else { None };
+        builder.send(&present, &self.fds().collect::<Vec<_>>())
     }
 }
 

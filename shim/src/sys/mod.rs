@@ -1,5 +1,6 @@
 //! The system calls that nix lacks, as thin safe wrappers. All `unsafe` in the project is here.
 
+mod arena;
 pub mod io;
 pub mod mount;
 pub mod pidfd;

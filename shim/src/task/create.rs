@@ -80,7 +80,10 @@ impl Task {
         crash::point("create-streams");
         let builder = Helper::new(c"shim:create")
             .keep(io.streams().fds())
-            .spawn(|_, shim| in_builder(host, &request, file, io.streams(), shim))
+            .spawn(|forked, shim| {
+                forked.use_arena();
+                in_builder(host, &request, file, io.streams(), shim)
+            })
             .context("fork")?;
         let _ = builder_pidfd.set(builder.process().as_fd().try_clone_to_owned()?);
         let (parked, (record, traits)): (_, (Record, _)) =

@@ -11,23 +11,36 @@ use super::host::Caller;
 use super::process::{Process, Stage};
 use super::record::Exit;
 use super::{BUILD_LIMIT, Status, Task, teardown, wrong_state};
-use crate::child::Helper;
+use crate::child::{Child, Helper};
 use crate::engine::{self, Parked};
 use crate::error::{Context, Error, Kind, Result};
 use crate::stdio::{Prepared, Targets};
 use crate::{bundle, crash};
 
 impl Task {
-    /// Only registers it. Nothing is opened before Start.
-    pub fn add_exec(&self, exec_id: String, targets: Targets, spec: Vec<u8>) -> Result<()> {
+    /// Nothing is opened, and nothing enters the container, before Start.
+    pub fn add_exec(
+        self: &Rc<Self>,
+        exec_id: String,
+        targets: Targets,
+        spec: Vec<u8>,
+    ) -> Result<()> {
         runtime_spec::check_id("exec id", &exec_id)?;
         // An exit event with the task's own id means init.
         if exec_id == self.record.id || self.execs.borrow().contains_key(&exec_id) {
             return Err(Error::new(Kind::Exists, format_args!("id {exec_id} already exists")));
         }
         self.require_open_to_execs()?;
-        self.execs.borrow_mut().insert(exec_id.clone(), Process::new(targets, spec));
+        let (task, exec) = (self.clone(), Process::new(targets, spec));
+        self.execs.borrow_mut().insert(exec_id.clone(), exec.clone());
         self.publish(Event::ExecAdded { exec_id });
+        // Once the reply is out, the builder can plan while the client gets round to Start.
+        spawn_local(async move {
+            tokio::task::yield_now().await;
+            if exec.stage() == Stage::Created {
+                exec.builder.replace(task.spawn_exec_builder(&exec).ok());
+            }
+        });
         Ok(())
     }
 
@@ -70,20 +83,25 @@ impl Task {
 
     async fn build_exec(&self, exec: &Process) -> Result<(Parked, Prepared)> {
         self.require_open_to_execs()?;
+        let builder = exec.builder.take().map_or_else(|| self.spawn_exec_builder(exec), Ok)?;
+        exec.spec.take();
         let io = Prepared::open(&exec.targets, &self.host.namespace, &self.record.id).await?;
-        let (init, spec) = (self.init.live_handle()?, exec.spec.take());
-        let builder = Helper::new(c"shim:exec")
-            .keep(io.streams().fds().chain([init.as_fd()]))
-            .spawn(|_, shim| {
-                let plan = bundle::read_plan(&self.record.bundle)?;
-                let process = plan.exec(&spec).context("the process spec")?;
-                engine::exec(&self.container(&plan), init, &process, io.streams())?
-                    .hand_over(shim, ())
-            })
-            .context("fork")?;
+        // If the builder has failed, its answer says why.
+        let _ = io.streams().send(&builder.channel);
         let (parked, ()) = Parked::take_over(builder.receive(BUILD_LIMIT).await?)?;
         builder.release();
         Ok((parked, io))
+    }
+
+    fn spawn_exec_builder(&self, exec: &Process) -> Result<Child> {
+        let init = self.init.live_handle()?;
+        let builder = Helper::new(c"shim:exec").keep([init.as_fd()]).spawn(|forked, shim| {
+            forked.use_arena();
+            let plan = bundle::read_plan(&self.record.bundle)?;
+            let process = plan.exec(&exec.spec.borrow()).context("the process spec")?;
+            engine::exec(&self.container(&plan), init, &process, shim)?.hand_over(shim, ())
+        });
+        builder.context("fork")
     }
 
     pub async fn delete_exec(&self, exec_id: &str) -> Result<(Option<Pid>, Exit)> {

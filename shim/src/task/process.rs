@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use super::reaper::Reaper;
 use super::record::Exit;
-use crate::child::{Channel, readable};
+use crate::child::{Channel, Child, readable};
 use crate::engine::Parked;
 use crate::error::{Error, Kind, Result, fail};
 use crate::stdio::{Io, Prepared, Targets};
@@ -33,6 +33,8 @@ pub struct Process {
     pub targets: Targets,
     /// An exec's OCI JSON, until it is started.
     pub(super) spec: RefCell<Vec<u8>>,
+    /// The helper that waits to build an exec.
+    pub(super) builder: RefCell<Option<Child>>,
     stage: watch::Sender<Stage>,
     handle: OnceCell<Pidfd>,
     parked: RefCell<Option<Channel>>,
@@ -47,6 +49,7 @@ impl Process {
         Rc::new(Self {
             targets,
             spec: spec.into(),
+            builder: RefCell::default(),
             stage: watch::Sender::new(Stage::Created),
             handle: OnceCell::new(),
             parked: RefCell::default(),
@@ -183,6 +186,7 @@ impl Process {
     /// Releases whoever still waits for it, and closes its streams.
     pub(super) async fn close(&self, limit: Duration) -> Exit {
         self.set_stage(Stage::Stopped(Exit::unknown()));
+        self.builder.take();
         if let Some(io) = self.io.get() {
             io.close(limit).await;
         }
