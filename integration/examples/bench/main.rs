@@ -35,18 +35,18 @@ fn main() {
     // Each with its number of rounds. The runtimes take turns within a round.
     let parts: [(&str, u32, Measure); 5] = [
         ("pods", 100, measures::pod_life),
-        ("output", 5, measures::output),
-        ("mount-count", 20, measures::mount_count),
+        ("output", 3, measures::output),
+        ("mount-count", 15, measures::mount_count),
         ("exec-count", 3, measures::exec_count),
         ("pod-count", 1, measures::pod_count),
     ];
     let wanted: Vec<_> = std::env::args().skip(1).collect();
-    let mut table = Table::default();
+    let (mut table, begun) = (Table::default(), std::time::Instant::now());
     for (name, rounds, measure) in parts {
         if !wanted.is_empty() && !wanted.iter().any(|it| it == name) {
             continue;
         }
-        eprintln!("Measuring {name}");
+        eprintln!("Measuring {name}, at {} s", begun.elapsed().as_secs());
         for round in 0..rounds {
             for turn in 0..RUNTIMES.len() {
                 let column = (turn + round as usize) % RUNTIMES.len();

@@ -43,16 +43,25 @@ pub fn pod_life(node: &Node, runtime: &str, note: Note) {
 pub fn output(node: &Node, runtime: &str, note: Note) {
     for (size, count) in [(65_536, 8192), (100, 1_000_000)] {
         let spec = Spec::new(&["payload", "write", &size.to_string(), &count.to_string()]);
-        let mut draft = node.draft(spec).io(Io { unread: true, ..Io::default() });
+        let path = node.scratch().join("fifo");
+        nix::unistd::mkfifo(&path, nix::sys::stat::Mode::S_IRWXU).unwrap();
+        let mut fifo = fs::File::options().read(true).write(true).open(&path).unwrap();
+        let io = Io { uri: Some(path.display().to_string()), ..Io::default() };
+        let mut draft = node.draft(spec).io(io);
         if runtime != "rust" {
             draft = draft.stock();
         }
         let task = draft.create().unwrap();
-        let mut fifo = fs::File::open(&task.streams.stdout.path).unwrap();
+
         let cpu = || shims().into_iter().flat_map(threads).map(|it| it[0]).sum::<f64>() / 1e6;
         let (before, mut buffer) = (cpu(), vec![0; 64 << 10]);
         task.start().unwrap();
-        let read_all = || while std::io::Read::read(&mut fifo, &mut buffer).unwrap() > 0 {};
+        let read_all = || {
+            let mut left = (size * count) as usize;
+            while left > 0 {
+                left -= std::io::Read::read(&mut fifo, &mut buffer).unwrap();
+            }
+        };
         let (elapsed, mebibytes) =
             (timed(read_all).1, f64::from(size * count) / f64::from(1 << 20));
         note(
