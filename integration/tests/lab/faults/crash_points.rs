@@ -41,7 +41,11 @@ fn wherever_the_shim_dies_nothing_is_left_and_the_id_is_free() {
             points.iter().filter(|name| name.starts_with("launch-")).map(|name| (name, true));
         for (name, is_in_exec) in points.iter().map(|name| (name, false)).chain(in_exec) {
             let trigger = Path::new(TRIGGERS).join(name);
-            let arm = |now: bool| now.then(|| fs::write(&trigger, "").unwrap()).unwrap_or_default();
+            let arm = |now: bool| {
+                if now {
+                    fs::write(&trigger, "").unwrap();
+                }
+            };
             arm(!is_in_exec);
             let outcome = whole_life(node, "crashing", || arm(is_in_exec));
             assert!(!trigger.exists(), "{name} was not reached: {outcome:?}");

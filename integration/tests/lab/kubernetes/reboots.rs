@@ -54,8 +54,7 @@ fn a_daemon_set_returns_after_each_of_ten_reboots() {
         await_life(0);
 
         // CRI reports 255 for an exit that it was not there to see.
-        let ways: [(fn(&Cluster), u32); 3] =
-            [(stop_pods, 143), (|_| {}, 255), (terminate_everything, 255)];
+        let ways = [(stop_pods as fn(&Cluster), 143), (|_| {}, 255), (terminate_everything, 255)];
         for (life, (shut_down, code)) in (1..=10).zip(ways.into_iter().cycle()) {
             shut_down(cluster);
             cluster.reboot();
