@@ -76,7 +76,9 @@ fn a_missing_program_is_a_start_error_that_names_it() {
 fn a_handler_works_with_an_options_table_and_under_the_runc_type() {
     lab::test(|node| {
         node.await_cri();
-        for handler in ["rust-options", "rust-path"] {
+        // containerd 1.6 ignores runtime_path.
+        let count = if node.version() == "1.6" { 1 } else { 2 };
+        for handler in ["rust-options", "rust-path"].into_iter().take(count) {
             let pod = node
                 .try_pod(handler, |config| namespaces(config).set_pid(api::NamespaceMode::Pod))
                 .unwrap();

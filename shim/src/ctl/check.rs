@@ -192,8 +192,8 @@ impl Findings {
 
     fn binary(&mut self, containerd: &Containerd, handler: Option<&Value>) {
         let cure = format!("install {} {} in /usr/local/bin", names::BINARY, names::VERSION);
-        let named =
-            handler.map(|handler| text(handler, "runtime_path")).filter(|path| !path.is_empty());
+        let named = handler.map(|handler| text(handler, "runtime_path"));
+        let named = named.filter(|path| !path.is_empty() && !containerd.ignores_runtime_path());
         let Some((shim, is_found)) =
             named.map(|path| (path.into(), true)).or_else(|| containerd.find_shim())
         else {
@@ -223,7 +223,7 @@ impl Findings {
                 Status::Warning,
                 "binary",
                 "it is not on the PATH that systemd gives containerd",
-                INSTALL,
+                &cure,
             );
         }
         if containerd::others_may_write(&shim) {

@@ -68,8 +68,10 @@ impl Location {
 impl Containerd {
     pub fn dump(&self) -> Result<Dump> {
         let mut command = Command::new(&self.program);
+        // 1.x takes only its usual config to be optional.
+        let config = if self.config.exists() { &self.config } else { Path::new("/dev/null") };
         // As under systemd: 1.6 resolves a relative import against this.
-        command.current_dir("/").arg("--config").arg(&self.config).args(["config", "dump"]);
+        command.current_dir("/").arg("--config").arg(config).args(["config", "dump"]);
         let doing = format_args!("containerd cannot load {:?}", self.config);
         let table = output(&mut command).context(doing)?.parse::<Table>();
         table
@@ -81,6 +83,10 @@ impl Containerd {
     /// Before 2.0, an imported file replaces the whole table of each plugin that it mentions.
     pub fn merges_by_key(&self) -> bool {
         self.version >= Version([2, 0, 0])
+    }
+
+    pub fn ignores_runtime_path(&self) -> bool {
+        self.version < Version([1, 7, 0])
     }
 
     /// Whether it asks only runtimes of runc's type for their features.

@@ -45,6 +45,11 @@ impl Handler<'_> {
     /// Refuses what would load without complaint, and then harm pods.
     pub fn check(&self) -> Result<()> {
         let (before, old_name) = (self.before, self.before.default_handler());
+        if self.under_stock_type && self.containerd.ignores_runtime_path() {
+            fail!(
+                "containerd 1.6 ignores runtime_path, and would run runc; leave out --runtime-path"
+            );
+        }
         let config_path =
             before.handler(HANDLER).and_then(|own| option(own, "ConfigPath")?.as_str());
         if self.under_stock_type && config_path.is_some_and(|path| !path.is_empty()) {

@@ -107,6 +107,13 @@ pub(super) fn run(options: &Options) -> Result<Outcome> {
     if containerd.started().is_none() {
         outcome.notes.push(format!("No containerd is running with {:?}.", containerd.config));
     }
+    if let Some((shim, false)) =
+        containerd.find_shim().filter(|_| containerd.ignores_runtime_path())
+    {
+        outcome.notes.push(format!(
+            "containerd 1.6 looks only on its own PATH: make sure that it finds {shim:?}."
+        ));
+    }
     if containerd.hides_features() && !under_stock_type {
         let version = containerd.version;
         outcome.notes.push(format!(

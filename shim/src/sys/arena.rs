@@ -38,8 +38,10 @@ fn start() -> *mut u8 {
 }
 
 fn take(layout: Layout) -> Option<*mut u8> {
+    // As malloc does. nix counts on that for the bytes of a control message.
+    let alignment = layout.align().max(16);
     let end = |used: usize| {
-        let aligned = start().addr().checked_add(used)?.checked_next_multiple_of(layout.align())?;
+        let aligned = start().addr().checked_add(used)?.checked_next_multiple_of(alignment)?;
         (aligned - start().addr()).checked_add(layout.size()).filter(|end| *end <= SIZE)
     };
     let earlier = USED.fetch_update(Relaxed, Relaxed, end).ok()?;

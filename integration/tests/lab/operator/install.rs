@@ -76,7 +76,12 @@ fn each_kind_of_config_gets_the_handler_and_is_restored_byte_for_byte() {
             + "containerd = { runtimes = { runc = { runtime_type = 'io.containerd.runc.v2' } } }\n";
         let mut configs = vec![commented.replace('\n', "\r\n"), commented, inline];
         configs.extend((1..=highest_version(node)).map(|version| plain(node, version)));
-        let flags = [&["--default"][..], &[], &["--runtime-path"]];
+        let mut flags = vec![&["--default"][..], &[], &["--runtime-path"]];
+        if node.version() == "1.6" {
+            start_from(node, None);
+            let (_, said) = outcome(&mut node.ctl(&["install", flags.pop().unwrap()[0]]));
+            assert_contains(said, "ignores runtime_path");
+        }
         for (config, flags) in configs.iter().zip(flags.into_iter().cycle()) {
             let before = start_from(node, Some(config));
             let install = |more: &[&str]| run(&mut node.ctl(&[&["install"], flags, more].concat()));
@@ -314,7 +319,9 @@ fn check_names_each_fault_with_its_cure() {
         assert_contains(cure_for("settings", "fault", "line 2: unknown field"), "correct it");
         fs::set_permissions(node.shim(), fs::Permissions::from_mode(0o777)).unwrap();
         assert_contains(cure_for("binary", "fault", "others may write"), "755");
-        fs::remove_file(node.shim()).unwrap();
-        assert_contains(cure_for("binary", "fault", "no such file"), "/usr/local/bin");
+        fs::write(node.shim(), "")
+            .and_then(|()| fs::set_permissions(node.shim(), fs::Permissions::from_mode(0o755)))
+            .unwrap();
+        assert_contains(cure_for("binary", "fault", "containerd-shim-rust-v2"), "/usr/local/bin");
     });
 }

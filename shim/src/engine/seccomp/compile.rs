@@ -159,7 +159,7 @@ mod tests {
         let config = include_bytes!("../../../../runtime-spec/tests/specs/restricted-seccomp.json");
         let profile = Plan::new(config, "/".as_ref()).unwrap().seccomp.unwrap();
         let mut all =
-            vec![ScmpArch::X8664, ScmpArch::X86, ScmpArch::X32, ScmpArch::Aarch64, ScmpArch::Arm];
+            [ScmpArch::X8664, ScmpArch::X86, ScmpArch::X32, ScmpArch::Aarch64, ScmpArch::Arm];
         all.sort_by_key(|arch| *arch != ScmpArch::native());
         // Thinned out, it has more ranges than one block takes.
         for (architectures, is_thin) in [(&all[..], false), (&all[..1], false), (&all[..], true)] {
