@@ -22,7 +22,7 @@ fn main() {
         let container = pod
             .run(&format!("echo Hello from {name}, PID $$ of its namespace; exec payload pause"));
         container.wait_for_log("Hello");
-        print!("    {}", container.log());
+        println!("    {}", container.log().lines().next().unwrap());
         container
     });
     print!(
