@@ -71,6 +71,7 @@ impl Node {
         fs::create_dir_all(home.join("bin")).unwrap();
         let shim = "containerd-shim-rust-v2";
         fs::copy(program(shim), home.join("bin").join(shim)).unwrap();
+        symlink("/usr/sbin/apparmor_parser", home.join("bin/apparmor_parser")).unwrap();
         // Off the PATH: only a container that names it gets it.
         if let Some(runc) = &setup.runc {
             symlink(runc.join("runc"), home.join("runc")).unwrap();
