@@ -60,8 +60,11 @@ impl Events {
     /// One task's events, once `last` is among them.
     #[track_caller]
     pub fn until(&self, task_id: &str, last: &str) -> Vec<String> {
-        wait_until(&format!("the event {last:?} comes"), || {
-            self.of(task_id).iter().any(|event| event == last)
+        let start = std::time::Instant::now();
+        wait_until("the event comes", || {
+            let told = self.of(task_id);
+            assert!(start.elapsed() < crate::PATIENCE, "no {last:?} in {told:?}");
+            told.iter().any(|event| event == last)
         });
         self.of(task_id)
     }

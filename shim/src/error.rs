@@ -82,7 +82,7 @@ convert! {
     serde_json::Error => Failed,
     std::ffi::NulError => Invalid,
     ttrpc::Error => Failed,
-    zbus::Error => Failed,
+    zvariant::Error => Failed,
 }
 
 pub trait Context<T> {

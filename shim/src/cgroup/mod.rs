@@ -2,6 +2,7 @@
 
 mod abandoned;
 mod create;
+mod dbus;
 mod freezer;
 mod kill;
 mod limits;

@@ -1,27 +1,27 @@
 //! The transient scope that systemd keeps for a container.
 //!
-//! Each exchange has a helper to itself: D-Bus can hang, and zbus starts threads.
+//! Each exchange has a helper to itself: D-Bus can hang.
 
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use runtime_spec::resources::{Version, Write};
-use zbus::blocking::connection::Builder;
-use zbus::blocking::{Connection, MessageIterator};
-use zbus::zvariant::{DynamicType, OwnedObjectPath};
-use zbus::{MatchRule, Message};
+use serde::Serialize;
+use zvariant::{DynamicType, OwnedObjectPath, OwnedValue};
 
 use super::Unit;
+use super::dbus::{Connection, Message, Target};
 use super::unit_properties::{self, Property};
 use crate::child::{Child, Helper};
 use crate::error::{Context, Error, Kind, Result, fail};
 
 const BUS: &str = "/run/dbus/system_bus_socket";
 const PRIVATE_SOCKET: &str = "/run/systemd/private";
-const SERVICE: &str = "org.freedesktop.systemd1";
-const OBJECT: &str = "/org/freedesktop/systemd1";
-const MANAGER: &str = "org.freedesktop.systemd1.Manager";
+const MANAGER: Target = Target {
+    service: "org.freedesktop.systemd1",
+    object: "/org/freedesktop/systemd1",
+    interface: "org.freedesktop.systemd1.Manager",
+};
 const LIMIT: Duration = Duration::from_secs(30);
 
 /// Where the unit's cgroup is, below the root of a hierarchy.
@@ -37,17 +37,17 @@ pub(super) fn directory(Unit { name, slice }: &Unit) -> Result<PathBuf> {
 /// Starts the scope around a placeholder process, which it returns.
 pub(super) fn start(unit: &Unit, version: Version, limits: &[Write]) -> Result<Child> {
     let placeholder = Helper::new(c"shim:scope").spawn(|_, channel| {
-        let manager = Manager::connect()?;
+        let mut manager = Manager::connect()?;
         let properties = unit_properties::at_start(unit, version, limits, manager.version()?);
         let no_other_units: &[(&str, &[Property])] = &[];
         let arguments = (&unit.name, "replace", properties, no_other_units);
-        match manager.run_job("StartTransientUnit", &arguments) {
-            Err(error) if is(&error, "UnitExists") => {
-                manager.call("ResetFailedUnit", &(&unit.name,))?;
-                manager.run_job("StartTransientUnit", &arguments)?;
-            }
-            started => started?,
+        let mut reply = manager.call("StartTransientUnit", &arguments)?;
+        if reply.is("UnitExists") {
+            manager.call("ResetFailedUnit", &(&unit.name,))?;
+            reply = manager.call("StartTransientUnit", &arguments)?;
         }
+        // Until then the scope may not exist.
+        manager.await_job(reply)?;
         channel.send(&(), &[])?;
         channel.await_signal()
     })?;
@@ -61,29 +61,29 @@ pub(super) fn set_properties(unit: &Unit, properties: &[Property]) -> Result<()>
     }
     exchange(LIMIT, |manager| {
         let until_reboot = true;
-        manager.call("SetUnitProperties", &(&unit.name, until_reboot, properties)).map(drop)
+        manager
+            .call("SetUnitProperties", &(&unit.name, until_reboot, properties))?
+            .checked()
+            .map(drop)
     })
     .context(format_args!("set the limits of unit {}", unit.name))
 }
 
 pub(super) fn stop(unit: &Unit, deadline: Instant) -> Result<()> {
     exchange(deadline.saturating_duration_since(Instant::now()), |manager| {
-        // A scope that saw an OOM kill stays loaded, as failed, until it is reset.
-        let stopped = manager.run_job("StopUnit", &(&unit.name, "replace"));
-        match stopped.and_then(|()| manager.call("ResetFailedUnit", &(&unit.name,))) {
-            Err(error) if !is(&error, "NoSuchUnit") => Err(error),
-            _ => Ok(()),
+        let reply = manager.call("StopUnit", &(&unit.name, "replace"))?;
+        if reply.is("NoSuchUnit") {
+            return Ok(());
         }
+        manager.await_job(reply)?;
+        // A scope that saw an OOM kill stays loaded, as failed, until it is reset. Another is gone.
+        manager.call("ResetFailedUnit", &(&unit.name,)).map(drop)
     })
     .context(format_args!("stop unit {}", unit.name))
 }
 
-fn exchange(limit: Duration, talk: impl Fn(&Manager) -> zbus::Result<()>) -> Result<()> {
-    Helper::new(c"shim:systemd").call(|| Ok(talk(&Manager::connect()?)?))?.answer_blocking(limit)
-}
-
-fn is(error: &zbus::Error, name: &str) -> bool {
-    matches!(error, zbus::Error::MethodError(full, ..) if full.rsplit('.').next() == Some(name))
+fn exchange(limit: Duration, talk: impl Fn(&mut Manager) -> Result<()>) -> Result<()> {
+    Helper::new(c"shim:systemd").call(|| talk(&mut Manager::connect()?))?.answer_blocking(limit)
 }
 
 struct Manager(Connection);
@@ -91,57 +91,46 @@ struct Manager(Connection);
 impl Manager {
     /// The bus comes first, because it holds calls while systemd re-executes itself.
     fn connect() -> Result<Self> {
-        let on_bus = UnixStream::connect(BUS).map(|bus| Builder::async_io_unix_stream(bus).build());
-        if let Ok(Ok(connection)) = on_bus {
-            return Ok(Self(connection));
-        }
-        let socket = UnixStream::connect(PRIVATE_SOCKET).context("connect to systemd")?;
-        Ok(Self(Builder::async_io_unix_stream(socket).p2p().build()?))
+        let connection = Self::join_bus().or_else(|_| Connection::open(PRIVATE_SOCKET));
+        connection.map(Self).context("connect to systemd")
+    }
+
+    fn join_bus() -> Result<Connection> {
+        const NAME: &str = "org.freedesktop.DBus";
+        let daemon = Target { service: NAME, object: "/org/freedesktop/DBus", interface: NAME };
+        let mut bus = Connection::open(BUS)?;
+        bus.call(daemon, "Hello", &())?.checked()?;
+        let rule = format!("type='signal',sender='{}',member='JobRemoved'", MANAGER.service);
+        bus.call(daemon, "AddMatch", &(rule,))?.checked().map(|_| bus)
     }
 
     fn call(
-        &self,
+        &mut self,
         method: &str,
-        body: &(impl serde::Serialize + DynamicType),
-    ) -> zbus::Result<Message> {
-        self.0.call_method(Some(SERVICE), OBJECT, Some(MANAGER), method, body)
+        arguments: &(impl Serialize + DynamicType),
+    ) -> Result<Message> {
+        self.0.call(MANAGER, method, arguments)
     }
 
-    fn version(&self) -> zbus::Result<u32> {
-        let properties = Some("org.freedesktop.DBus.Properties");
-        let reply =
-            self.0.call_method(Some(SERVICE), OBJECT, properties, "Get", &(MANAGER, "Version"))?;
-        let text = String::try_from(reply.body().deserialize::<zbus::zvariant::OwnedValue>()?)?;
+    fn version(&mut self) -> Result<u32> {
+        let properties = Target { interface: "org.freedesktop.DBus.Properties", ..MANAGER };
+        let reply = self.0.call(properties, "Get", &(MANAGER.interface, "Version"))?.checked()?;
+        let text = String::try_from(reply.body::<OwnedValue>()?)?;
         Ok(text.split(|c: char| !c.is_ascii_digit()).find_map(|n| n.parse().ok()).unwrap_or(0))
     }
 
-    /// Calls a method that queues a job, and waits for the job. Until then the scope may not exist.
-    fn run_job(
-        &self,
-        method: &str,
-        body: &(impl serde::Serialize + DynamicType),
-    ) -> zbus::Result<()> {
-        let rule = MatchRule::builder().msg_type(zbus::message::Type::Signal);
-        let rule = rule.path(OBJECT)?.interface(MANAGER)?.member("JobRemoved")?.build();
-        // A full queue would stop the connection, our own reply included.
-        let removals = MessageIterator::for_match_rule(rule, &self.0, Some(4096))?;
-        let reply = self.call(method, body)?;
-        let job: OwnedObjectPath = reply.body().deserialize()?;
-        for removal in removals {
-            let removal = removal?;
-            if self.0.is_bus() && removal.header().sender() != reply.header().sender() {
-                continue;
-            }
+    /// `reply` names the job.
+    fn await_job(&mut self, reply: Message) -> Result<()> {
+        let reply = reply.checked()?;
+        let job: OwnedObjectPath = reply.body()?;
+        loop {
             let (_, path, _, result): (u32, OwnedObjectPath, String, String) =
-                removal.body().deserialize()?;
-            match (path == job, result.as_str()) {
-                (false, _) => {}
-                (true, "done") => return Ok(()),
-                (true, _) => {
-                    return Err(zbus::Error::Failure(format!("the job ended as {result}")));
-                }
+                self.0.signal_after(&reply, "JobRemoved")?.body()?;
+            match result.as_str() {
+                _ if path != job => {}
+                "done" => return Ok(()),
+                _ => fail!("the job ended as {result}"),
             }
         }
-        Err(zbus::Error::Failure("systemd closed the connection".into()))
     }
 }

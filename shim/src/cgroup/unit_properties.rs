@@ -3,7 +3,7 @@
 use runtime_spec::devices::{DeviceClass, DevicePolicy, DeviceRule};
 use runtime_spec::resources::{Need, Version, Write};
 use runtime_spec::tuning::BitSet;
-use zbus::zvariant::Value;
+use zvariant::Value;
 
 use super::{Cgroup, Unit};
 use crate::error::{Result, fail};
