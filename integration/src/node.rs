@@ -91,6 +91,8 @@ impl Node {
             channel: OnceLock::new(),
             image_imported: OnceLock::new(),
         };
+        // In the guest, an earlier run's containerd may still be answering there.
+        let _ = fs::remove_file(SOCKET);
         node.start_containerd();
         node
     }
