@@ -34,7 +34,7 @@ fn main() {
 
     // Each with its number of rounds. The runtimes take turns within a round.
     let parts: [(&str, u32, Measure); 5] = [
-        ("pods", 100, measures::pod_life),
+        ("pods", 40, measures::pod_life),
         ("output", 3, measures::output),
         ("mount-count", 15, measures::mount_count),
         ("exec-count", 3, measures::exec_count),

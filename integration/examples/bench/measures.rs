@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use lab::cri::{self, Container, Pod};
 use lab::streams::Io;
-use lab::{Node, Spec, procs, wait_until};
+use lab::{Node, Spec, cancel_after, procs, wait_until};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 
 pub type Note<'a> = &'a mut dyn FnMut(&str, f64);
@@ -96,9 +96,15 @@ pub fn exec_count(node: &Node, runtime: &str, note: Note) {
     let (pod, container) = start_pod(node, runtime, |_| {});
     for count in [20, 200] {
         sleep(GAP);
-        let all = || {
-            thread::scope(|scope| (0..count).for_each(|_| drop(scope.spawn(|| exec(&container)))))
+        // One that is never answered must not end the run. It shows in that round's time.
+        let one = || {
+            if let Err(error) =
+                cancel_after(Duration::from_secs(20), || container.exec(&["true"], 0))
+            {
+                eprintln!("Under {runtime}, an exec failed: {}", error.message());
+            }
         };
+        let all = || thread::scope(|scope| (0..count).for_each(|_| drop(scope.spawn(one))));
         note(&format!("{count} execs at once, ms per exec"), timed(all).1 / f64::from(count));
     }
     drop(pod);

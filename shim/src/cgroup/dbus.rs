@@ -2,7 +2,7 @@
 //!
 //! zbus cannot use systemd's private socket: it panics on the sender's name that systemd gives there.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 
 use serde::Serialize;
@@ -10,11 +10,12 @@ use serde::de::DeserializeOwned;
 use zvariant::serialized::{Context, Data};
 use zvariant::{DynamicType, NATIVE_ENDIAN, Type};
 
-use crate::error::{Error, Result, fail};
+use crate::error::{Result, fail};
 
 const ENDIAN: u8 = if cfg!(target_endian = "little") { b'l' } else { b'B' };
-const MAX_BYTES: usize = 1 << 20;
+const MAX_BYTES: u64 = 1 << 20;
 const METHOD_CALL: u8 = 1;
+const RETURN: u8 = 2;
 const ERROR: u8 = 3;
 const SIGNAL: u8 = 4;
 
@@ -94,7 +95,9 @@ impl Connection {
         )?;
         loop {
             let message = self.receive()?;
-            if message.field(REPLY_TO) == self.serial.to_ne_bytes() {
+            if matches!(message.kind, RETURN | ERROR)
+                && message.field(REPLY_TO) == self.serial.to_ne_bytes()
+            {
                 return Ok(message);
             }
         }
@@ -113,23 +116,25 @@ impl Connection {
         }
     }
 
+    /// Passes over what systemd would not send, as a stranger on the bus may.
     fn receive(&mut self) -> Result<Message> {
-        let mut words = [[0; 4]; 4];
-        self.socket.read_exact(words.as_flattened_mut())?;
-        let [body_length, fields_length] =
-            [words[1], words[3]].map(|word| u32::from_ne_bytes(word) as usize);
-        let malformed = || Error::failed("a D-Bus message is malformed");
-        if words[0][0] != ENDIAN || body_length.max(fields_length) > MAX_BYTES {
-            return Err(malformed());
+        loop {
+            let mut words = [[0; 4]; 4];
+            self.socket.read_exact(words.as_flattened_mut())?;
+            let number = if words[0][0] == b'l' { u32::from_le_bytes } else { u32::from_be_bytes };
+            let fields_length = u64::from(number(words[3])).next_multiple_of(8);
+            let mut rest = (&mut self.socket).take(fields_length + u64::from(number(words[1])));
+            if words[0][0] != ENDIAN || rest.limit() > MAX_BYTES {
+                io::copy(&mut rest, &mut io::sink())?;
+                continue;
+            }
+            let mut fields = vec![0; rest.limit() as usize];
+            rest.read_exact(&mut fields)?;
+            let body = fields.split_off(fields_length as usize);
+            if let Some(fields) = parse_fields(&fields) {
+                return Ok(Message { kind: words[0][1], fields, body });
+            }
         }
-        let (mut fields, mut body) =
-            (vec![0; fields_length.next_multiple_of(8)], vec![0; body_length]);
-        self.socket.read_exact(&mut fields).and_then(|()| self.socket.read_exact(&mut body))?;
-        Ok(Message {
-            kind: words[0][1],
-            fields: parse_fields(&fields).ok_or_else(malformed)?,
-            body,
-        })
     }
 }
 

@@ -82,8 +82,9 @@ impl Task {
     }
 
     async fn build_exec(&self, exec: &Process) -> Result<(Parked, Prepared)> {
+        let waiting = exec.builder.take();
         self.require_open_to_execs()?;
-        let builder = exec.builder.take().map_or_else(|| self.spawn_exec_builder(exec), Ok)?;
+        let builder = waiting.map_or_else(|| self.spawn_exec_builder(exec), Ok)?;
         exec.spec.take();
         let io = Prepared::open(&exec.targets, &self.host.namespace, &self.record.id).await?;
         // If the builder has failed, its answer says why.

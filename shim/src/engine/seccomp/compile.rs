@@ -63,7 +63,12 @@ fn compile_with(
     }
 
     let mut context = ScmpFilterContext::new(action(filter.default_action))?;
-    context.set_ctl_optimize(BINARY_TREE)?;
+    // Up to 2.5.3, libseccomp gets a tree without rules wrong.
+    if filter.rules.iter().flat_map(|rule| &rule.names).filter(|name| !plain.contains(name)).count()
+        > 32
+    {
+        context.set_ctl_optimize(BINARY_TREE)?;
+    }
     for architecture in &architectures[1..] {
         context.add_arch(*architecture)?;
     }
