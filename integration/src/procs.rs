@@ -1,6 +1,10 @@
 //! Looking at the node's processes.
 
-use procfs::process::{Process, Stat};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::path::Path;
+
+use nix::errno::Errno;
+use procfs::process::{FDTarget, Process, Stat};
 
 /// Every process but the kernel's own threads.
 pub fn all() -> Vec<Stat> {
@@ -63,4 +67,21 @@ pub fn await_idle(pid: i32) {
         crate::shell("for i in $(seq 100); do /bin/true; done");
         status(pid, "State").starts_with('S') && wakings() == before
     });
+}
+
+/// The very descriptors that a process has for a file, as its fork would hold them.
+#[allow(unsafe_code)]
+pub fn copy_descriptors(pid: i32, path: &Path) -> Vec<OwnedFd> {
+    let new_fd = |call, first: i32, second: i32| {
+        // SAFETY: both calls take only numbers, and return a new descriptor or -1.
+        unsafe {
+            OwnedFd::from_raw_fd(
+                Errno::result(libc::syscall(call, first, second, 0)).unwrap() as i32
+            )
+        }
+    };
+    let (process, target) = (new_fd(libc::SYS_pidfd_open, pid, 0), FDTarget::Path(path.into()));
+    let theirs =
+        Process::new(pid).unwrap().fd().unwrap().flatten().filter(|it| it.target == target);
+    theirs.map(|it| new_fd(libc::SYS_pidfd_getfd, process.as_raw_fd(), it.fd)).collect()
 }

@@ -53,6 +53,9 @@ fn main() {
                 measure(&node, RUNTIMES[column], &mut |row, value| table.add(row, column, value));
             }
         }
+        // So that a run that is cut short still leaves its figures.
+        std::fs::write(lab::program("performance.md"), table.markdown()).unwrap();
+        std::fs::write(lab::program("performance.svg"), table.chart()).unwrap();
     }
     print!("\n{}", table.markdown());
     if wanted.is_empty() {
@@ -60,8 +63,6 @@ fn main() {
         println!(
             "\nA directory made for a missing hostPath lasted {median:.1} ms (at most {longest:.1})."
         );
-        let chart = lab::program("performance.svg");
-        std::fs::write(&chart, table.chart()).unwrap();
-        println!("\nThe chart is in {}", chart.display());
+        println!("The chart is in {}", lab::program("performance.svg").display());
     }
 }

@@ -24,7 +24,7 @@ impl Table {
         );
         for (name, columns) in &self.0 {
             let cell = |samples: &Vec<f64>| match samples.len() {
-                ..100 => figure(percentile(samples, 50)),
+                ..40 => figure(percentile(samples, 50)),
                 _ => format!(
                     "{} ({})",
                     figure(percentile(samples, 50)),

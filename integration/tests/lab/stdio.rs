@@ -135,6 +135,22 @@ fn the_end_of_a_terminals_input_hangs_it_up() {
 }
 
 #[test]
+fn a_late_reader_is_waited_for_although_a_helper_still_holds_the_shims_own() {
+    lab::test(|node| {
+        let task =
+            node.draft(Spec::new(&["echo", "hello"])).io(Io { unread: true, ..Io::default() });
+        let task = task.create().unwrap();
+        let copies = lab::procs::copy_descriptors(task.shim_pid(), &task.streams.stdout.path);
+        task.start().and(task.wait()).unwrap();
+        task.streams.stderr.read();
+        task.streams.stderr.all();
+        drop(copies);
+        task.streams.stdout.read();
+        assert_eq!(task.streams.stdout.all(), "hello\n");
+    });
+}
+
+#[test]
 fn a_terminal_can_be_closed_and_opened_again() {
     lab::test(|node| {
         let script =

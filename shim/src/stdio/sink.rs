@@ -1,5 +1,6 @@
 //! Where output goes. Every destination is a pipe: the client's fifo, or one to a logger.
 
+use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -18,7 +19,7 @@ use crate::error::{Context, Error, Kind, Result, fail};
 pub(super) struct Sink {
     writer: Rc<End>,
     /// For a fifo. It is never read: it turns "nobody reads" from an error into a wait.
-    own_reader: Option<OwnedFd>,
+    own_reader: Option<File>,
 }
 
 /// Standard output's, standard error's, and the logger behind them.
@@ -56,6 +57,9 @@ fn open_fifos(targets: &Targets) -> Result<[Option<Sink>; 2]> {
         let opened = (!path.is_empty())
             .then(|| open_fifo(path).context(format_args!("open {name} {path:?}")));
         let Some((reader, writer)) = opened.transpose()? else { return Ok(None) };
+        let reader = File::from(reader);
+        // For `has_reader`.
+        let _ = reader.try_lock_shared();
         End::new(writer).map(|writer| Some(Sink { writer, own_reader: Some(reader) }))
     };
     // With a terminal, the client may name a standard error that it has not made.
@@ -103,8 +107,12 @@ impl Sink {
     }
 
     fn has_reader(&self) -> bool {
+        // A helper holds a copy of our own reader for an instant after its fork, and so its lock.
+        let writer = self.writer.as_fd().try_clone_to_owned().map(File::from);
+        let is_ours_gone =
+            writer.is_ok_and(|writer| writer.try_lock().is_ok() && writer.unlock().is_ok());
         // With no event asked for, only "no reader" is reported.
-        poll(&mut [PollFd::new(self.writer.as_fd(), PollFlags::empty())], PollTimeout::ZERO)
-            == Ok(0)
+        let mut fds = [PollFd::new(self.writer.as_fd(), PollFlags::empty())];
+        is_ours_gone && poll(&mut fds, PollTimeout::ZERO) == Ok(0)
     }
 }
