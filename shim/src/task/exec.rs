@@ -2,9 +2,11 @@
 
 use std::os::fd::AsFd;
 use std::rc::Rc;
+use std::time::Duration;
 
 use nix::unistd::Pid;
 use tokio::task::spawn_local;
+use tokio::time::timeout;
 
 use super::events::Event;
 use super::host::Caller;
@@ -16,6 +18,8 @@ use crate::engine::{self, Parked};
 use crate::error::{Context, Error, Kind, Result};
 use crate::stdio::{Prepared, Targets};
 use crate::{bundle, crash};
+
+const BUILDER_PATIENCE: Duration = Duration::from_secs(1);
 
 impl Task {
     /// Nothing is opened, and nothing enters the container, before Start.
@@ -39,6 +43,10 @@ impl Task {
             tokio::task::yield_now().await;
             if exec.stage() == Stage::Created {
                 exec.builder.replace(task.spawn_exec_builder(&exec).ok());
+                // A client may never start it, nor delete it.
+                if timeout(BUILDER_PATIENCE, exec.taken_up()).await.is_err() {
+                    exec.builder.take();
+                }
             }
         });
         Ok(())

@@ -64,7 +64,6 @@ impl Task {
 
     async fn finish_execs(&self) {
         let execs = self.execs.borrow().clone();
-        execs.values().for_each(|exec| drop(exec.builder.take()));
         let started: Vec<_> = execs.iter().filter(|(_, exec)| exec.pid().is_some()).collect();
         let all_stopped = async {
             for (_, exec) in &started {

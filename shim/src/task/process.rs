@@ -115,6 +115,11 @@ impl Process {
         if let Stage::Stopped(exit) = self.stage() { Some(exit) } else { None }
     }
 
+    /// Returns once it is being started, or has been deleted.
+    pub(super) async fn taken_up(&self) {
+        let _ = self.stage.subscribe().wait_for(|stage| *stage != Stage::Created).await;
+    }
+
     pub async fn stopped(&self) -> Exit {
         let mut stages = self.stage.subscribe();
         loop {

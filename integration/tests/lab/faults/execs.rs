@@ -111,6 +111,18 @@ fn an_exec_that_was_never_started_is_deleted_with_success() {
 }
 
 #[test]
+fn an_exec_that_is_left_unstarted_keeps_no_process_and_can_still_be_started() {
+    lab::test(|node| {
+        let task = node.launch(Spec::idle());
+        let exec = task.add_exec("late", task.spec.exec(&["echo", "late"]), Io::default()).unwrap();
+        assert_eq!(exec.status(), lab::task::Status::Created);
+        wait_until("its builder has gone", || procs::all().iter().all(|it| it.comm != "shim:exec"));
+        exec.start().unwrap();
+        assert_eq!(exec.finish().success(), "late\n");
+    });
+}
+
+#[test]
 fn a_low_limit_on_files_is_the_containers_and_not_the_shims() {
     lab::test(|node| {
         let limit = |soft| {
