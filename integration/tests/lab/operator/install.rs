@@ -147,7 +147,10 @@ fn no_config_at_all_will_do_and_later_edits_survive_the_uninstall() {
             node.containerd(),
             node.config_file()
         ));
-        assert!(!dump.contains("rust") && dump.contains("runtimes.runc]"), "{dump}");
+        assert!(
+            !dump.replace("untrusted", "").contains("rust") && dump.contains("runtimes.runc]"),
+            "{dump}"
+        );
     });
 }
 
