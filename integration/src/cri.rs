@@ -18,7 +18,7 @@ macro_rules! call {
     }};
 }
 
-/// Dropping it stops and removes it.
+#[must_use = "dropping it stops and removes it"]
 pub struct Pod<'a> {
     node: &'a Node,
     pub id: String,

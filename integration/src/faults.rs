@@ -3,11 +3,13 @@
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, AsRawFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::mpsc::{self, TryRecvError};
 use std::thread::{self, JoinHandle};
 
+use nix::fcntl::{AT_FDCWD, OFlag, RenameFlags, renameat2};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::unistd::pipe2;
@@ -30,8 +32,7 @@ impl DeadMount {
         let options =
             format!("fd={},rootmode=40000,user_id=0,group_id=0,allow_other", device.as_raw_fd());
         mount(Some("dead"), &path, Some("fuse"), MsFlags::empty(), Some(&*options)).unwrap();
-        let ((stop, stopper), count) =
-            (pipe2(nix::fcntl::OFlag::O_CLOEXEC).unwrap(), ignored.clone());
+        let ((stop, stopper), count) = (pipe2(OFlag::O_CLOEXEC).unwrap(), ignored.clone());
         let server = thread::spawn(move || {
             let mut request = vec![0; 1 << 16];
             loop {
@@ -123,8 +124,23 @@ impl Drop for Mounted {
     }
 }
 
+/// Keeps exchanging two names while `race` runs.
+pub fn while_swapping(one: &Path, other: &Path, race: impl FnOnce()) {
+    thread::scope(|scope| {
+        // The sender is dropped by a panic too.
+        let (_racing, ended) = mpsc::channel::<()>();
+        scope.spawn(move || {
+            while ended.try_recv() == Err(TryRecvError::Empty) {
+                renameat2(AT_FDCWD, one, AT_FDCWD, other, RenameFlags::RENAME_EXCHANGE).unwrap();
+                thread::yield_now();
+            }
+        });
+        race();
+    });
+}
+
 /// Whether any mount, in any namespace, still uses `image`.
-pub fn is_attached(image: &std::path::Path) -> bool {
+pub fn is_attached(image: &Path) -> bool {
     shell("cat /sys/block/loop*/loop/backing_file 2>/dev/null || true")
         .contains(image.to_str().unwrap())
 }

@@ -18,7 +18,7 @@ use nix::unistd::Pid;
 use tokio::runtime::Runtime;
 use tonic::transport::Channel;
 
-use crate::{PATIENCE, config, image, run, wait_for};
+use crate::{PATIENCE, config, image, run, wait_for, wait_until};
 
 pub const RUNTIME: &str = "io.containerd.rust.v2";
 pub const STOCK_RUNTIME: &str = "io.containerd.runc.v2";
@@ -191,6 +191,11 @@ impl Node {
     /// containerd's log, which includes the shims'.
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(self.home.join("containerd.log")).unwrap()).into_owned()
+    }
+
+    #[track_caller]
+    pub fn wait_for_log(&self, text: &str) {
+        wait_until(&format!("the log has {text:?}"), || self.log().contains(text));
     }
 
     pub fn ctr(&self) -> Command {

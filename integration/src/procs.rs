@@ -57,6 +57,14 @@ pub fn shim_of(id: &str) -> Option<i32> {
         .map(|stat| stat.pid)
 }
 
+/// Waits until a shim's only child is init: each helper outlives its answer by an instant.
+#[track_caller]
+pub fn await_helpers(shim: i32, init: i32) {
+    crate::wait_until("no helper is left", || {
+        all().iter().all(|it| it.ppid != shim || it.pid == init)
+    });
+}
+
 /// Waits until a process sleeps, and is not woken while others get a great deal done.
 #[track_caller]
 pub fn await_idle(pid: i32) {

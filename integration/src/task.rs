@@ -46,6 +46,7 @@ pub struct Draft<'a> {
 }
 
 /// Init or an exec. Dropping it kills and deletes it, as containerd's clients do.
+#[must_use = "dropping it kills it"]
 pub struct Process<'a> {
     node: &'a Node,
     pub task_id: String,
@@ -53,6 +54,7 @@ pub struct Process<'a> {
     pub streams: Streams,
 }
 
+#[must_use = "dropping it kills it"]
 pub struct Task<'a> {
     init: Process<'a>,
     pub spec: Spec,

@@ -16,6 +16,7 @@ fn a_pod_runs_logs_execs_and_stops() {
         let server = pod.run("trap 'exit 143' TERM; echo served >/tmp/index.html; httpd -p 80 -h /tmp; hostname; sleep 1000 & wait");
         server.wait_for_log("pod-name");
         let client = pod.run("wget -qO- http://127.0.0.1/; grep Seccomp: /proc/self/status");
+        client.wait_for_log("Seccomp");
         assert_eq!(
             (client.exited().exit_code, client.log().as_str()),
             (0, "served\nSeccomp:\t2\n")
@@ -90,6 +91,7 @@ fn a_handler_works_with_an_options_table_and_under_the_runc_type() {
                 },
             );
             assert_eq!(container.exited().exit_code, 0);
+            container.wait_for_log("keyring");
             assert!(container.log().starts_with("payload\n"), "{}", container.log());
             // containerd 1.6 does not pass the table on.
             let has_no_new_keyring = handler == "rust-options" && node.version() != "1.6";

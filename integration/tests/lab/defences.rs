@@ -5,12 +5,11 @@ use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
 
+use lab::faults::while_swapping;
 use lab::streams::Io;
 use lab::task::Draft;
 use lab::{Node, Spec, assert_contains, json, procs, shell, wait_until};
-use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 
 /// A container whose image has been changed by `script`.
 fn with_image<'a>(node: &'a Node, spec: Spec, script: &str) -> Draft<'a> {
@@ -99,24 +98,17 @@ fn cve_2021_30465_no_mount_lands_outside_while_its_target_is_swapped() {
             .bind(&volume, "/data", "rbind rprivate")
             .mount("tmpfs", "/data/real/target", "")
             .mount("tmpfs", "/data/real/new", "");
-        let done = AtomicBool::new(false);
-        let started = std::thread::scope(|scope| {
-            scope.spawn(|| {
-                while !done.load(Ordering::Relaxed) {
-                    let _ =
-                        renameat2(AT_FDCWD, &real, AT_FDCWD, &link, RenameFlags::RENAME_EXCHANGE);
-                    std::thread::yield_now();
-                }
+        while_swapping(&real, &link, || {
+            let mut started = 0;
+            wait_until("enough have started", || {
+                started += u32::from(node.draft(spec.clone()).create().is_ok());
+                started == 10
             });
-            let started = (0..30).filter(|_| node.draft(spec.clone()).create().is_ok()).count();
-            done.store(true, Ordering::Relaxed);
-            started
         });
         assert_eq!(
             shell(&format!("ls {canary:?}; grep {canary:?}/ /proc/mounts || true")),
             "target\n"
         );
-        assert!(started > 0);
     });
 }
 
@@ -160,7 +152,11 @@ fn cve_2023_25809_a_read_only_cgroup_mount_is_so_throughout() {
 fn cve_2024_21626_no_descriptor_leads_back_to_the_host() {
     lab::test(|node| {
         let task = node.launch(Spec::idle());
-        assert_eq!(task.output("ls /proc/1/fd /proc/$$/fd | grep -v : | xargs"), "0 1 2 0 1 2\n");
+        let exec = task.exec("exec payload pause");
+        for process in [&*task, &exec] {
+            process.streams.stdout.wait_for("waiting");
+            assert_eq!(shell(&format!("ls /proc/{}/fd", process.pid())), "0\n1\n2\n");
+        }
         for number in 3..32 {
             let link = format!("/proc/self/fd/{number}");
             // Any directory would do: the process would start in it, or be found below it.

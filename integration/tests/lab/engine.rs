@@ -97,7 +97,7 @@ fn unknown_capabilities_grant_nothing_and_are_logged() {
     lab::test(|node| {
         let task = node.launch(Spec::idle().capabilities(&["CAP_SYS_ADMIN", "NOPE", "KILL"]));
         assert_eq!(task.output("grep CapEff /proc/1/status"), "CapEff:\t0000000000000020\n");
-        lab::wait_until("they are logged", || node.log().contains("CAP_CAP_SYS_ADMIN"));
+        node.wait_for_log("CAP_CAP_SYS_ADMIN");
     });
 }
 

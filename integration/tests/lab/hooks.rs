@@ -70,13 +70,13 @@ fn each_kind_runs_in_its_turn_and_place_with_the_state() {
 fn a_hook_that_fails_or_overruns_ends_the_container_and_says_why() {
     lab::test(|node| {
         for kind in &KINDS[..5] {
-            for (script, cause) in [
-                ("echo no gpu >&2; exit 3", "3: no gpu"),
-                ("sleep 1000 & sleep 1000", "timed out after 1 s"),
+            for (script, timeout, cause) in [
+                ("echo no gpu >&2; exit 3", 60, "3: no gpu"),
+                ("sleep 1000 & sleep 1000", 1, "timed out after 1 s"),
             ] {
                 let (spec, directory) = sharing(node);
                 let mut failing = hook(kind, script);
-                failing["timeout"] = 1.into();
+                failing["timeout"] = timeout.into();
                 let spec = with_hook(
                     spec,
                     "poststop",

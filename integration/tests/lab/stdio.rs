@@ -158,7 +158,7 @@ fn a_terminal_can_be_closed_and_opened_again() {
             echo back >/dev/console";
         let task = node.draft(Spec::shell(script)).io(terminal()).launch();
         task.output("until [ -e /tmp/closed ]; do usleep 1000; done");
-        task.exec("touch /tmp/go");
+        let _go = task.exec("touch /tmp/go");
         assert_eq!(task.finish().success(), "back\r\n");
     });
 }

@@ -218,9 +218,7 @@ fn every_exit_is_true_and_no_bystander_is_harmed() {
             });
             wait_until("every pod is removed", || node.pods().unwrap().is_empty());
             run.bystander.output("true");
-            wait_until("no helper is left", || {
-                procs::all().iter().all(|it| it.ppid != shim || it.pid == init)
-            });
+            procs::await_helpers(shim, init);
             procs::await_idle(shim);
             (procs::anonymous_kilobytes(shim), procs::fd_count(shim))
         };

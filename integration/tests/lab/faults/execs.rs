@@ -12,6 +12,8 @@ fn two_hundred_execs_at_once_each_get_their_own_exit_and_leave_no_descriptor() {
         let (events, task) = (node.events(), node.launch(Spec::idle()));
         events.until(task.id(), "start");
         let (shim, task) = (task.shim_pid(), &task);
+        procs::await_helpers(shim, task.pid());
+        procs::await_idle(shim);
         let descriptors = procs::fd_count(shim);
         let ids = thread::scope(|scope| {
             let run = |code: u32| {
@@ -52,11 +54,12 @@ fn an_exec_returns_although_its_child_lives_on_and_holds_the_output() {
         procs::await_idle(procs::shim_of(&container.id).unwrap());
 
         // It may go on writing, too.
-        container.output("(while echo noise; do echo >>/tmp/count; usleep 1000; done) &");
+        container
+            .output(": >/tmp/count; (while echo noise; do echo >>/tmp/count; usleep 1000; done) &");
         let count = || container.output("wc -l </tmp/count").trim().parse::<u32>().unwrap();
         let first = count();
         wait_until("the child writes on", || count() > first + 20);
-        assert_eq!(container.output("pidof sleep | wc -w"), "1\n");
+        wait_until("the first child lives", || container.output("pidof sleep | wc -w") == "1\n");
     });
 }
 

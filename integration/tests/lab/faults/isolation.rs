@@ -115,9 +115,11 @@ fn output_sent_to_a_terminal_does_not_make_it_the_shims() {
         nix::unistd::read(&master, &mut [0; 4]).unwrap();
         let shim = task.shim_pid();
         let family = procs::all().into_iter().filter(|stat| stat.pid == shim || stat.ppid == shim);
-        assert_eq!(family.map(|stat| stat.tty_nr).collect::<Vec<_>>(), [0; 3]);
+        let terminals: Vec<_> = family.map(|stat| stat.tty_nr).collect();
+        // The shim, init and the process that writes; a helper may be on its way out.
+        assert!(terminals.len() >= 3 && terminals.iter().all(|it| *it == 0), "{terminals:?}");
         drop(master);
-        lab::wait_until("the loss is logged", || node.log().contains("dropping output"));
+        node.wait_for_log("dropping output");
         assert_eq!((task.status(), task.shim_pid()), (Status::Running, shim));
     });
 }

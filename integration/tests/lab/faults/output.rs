@@ -67,7 +67,7 @@ fn a_pod_whose_log_disk_is_full_is_removed() {
             .try_pod("rust", |config| config.log_directory = disk.0.display().to_string())
             .unwrap();
         pod.run("seq 20000; exec payload pause");
-        wait_until("the disk is full", || node.log().contains("no space left"));
+        node.wait_for_log("no space left");
         pod.remove().unwrap();
     });
 }

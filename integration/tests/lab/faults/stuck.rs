@@ -75,7 +75,7 @@ fn a_pod_with_a_stuck_process_is_let_go_and_only_that_process_remains() {
             };
             wait_until(&format!("it is abandoned ({mode:?}, {script})"), is_abandoned);
             before.assert_only_added(node, is_waiting);
-            assert_contains(node.log(), format!("pid {stuck} (ls), in state D, waiting in "));
+            node.wait_for_log(&format!("pid {stuck} (ls), in state D, waiting in "));
             drop(dead);
             await_end(stuck);
             wait_until("its init has ended too", || before.added(node).is_empty());
@@ -188,7 +188,7 @@ fn a_stuck_process_that_holds_a_writable_disk_is_not_abandoned() {
             dead.await_victims(1);
             task.kill(SIGKILL).unwrap();
             if has_own_pids {
-                wait_until("the log says why", || node.log().contains("on a writable disk"));
+                node.wait_for_log("on a writable disk");
                 assert_eq!(task.status(), Status::Running);
             } else {
                 task.wait().unwrap();
@@ -215,7 +215,7 @@ fn a_call_that_is_stuck_on_a_disk_holds_it_though_no_file_is_open() {
                 procs::stat(task.pid()).is_some_and(|it| it.comm == "mkdir" && it.state == 'D')
             });
             task.kill(SIGKILL).unwrap();
-            wait_until("the log says why", || node.log().contains("a stuck process still holds"));
+            node.wait_for_log("a stuck process still holds");
             assert_eq!(task.status(), Status::Running);
         }));
         // Or nothing would ever end it.

@@ -65,7 +65,7 @@ fn a_pod_whose_rootfs_is_busy_is_removed_and_the_log_says_how() {
         let container = pod.run("exec payload pause");
         let _held = File::open(node.bundle(&container.id).join("rootfs/bin")).unwrap();
         pod.remove().unwrap();
-        lab::assert_contains(node.log(), "is busy, so it is unmounted lazily");
+        node.wait_for_log("is busy, so it is unmounted lazily");
     });
 }
 

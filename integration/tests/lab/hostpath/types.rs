@@ -2,10 +2,9 @@
 
 use std::fs;
 use std::os::unix::fs::symlink;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use lab::{Spec, assert_contains};
-use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
+use lab::faults::while_swapping;
+use lab::{Spec, assert_contains, wait_until};
 
 use super::{
     ANNOTATION, KINDS, TYPES, assert_empty, mounting, outcome, refusal, specimens, try_pod,
@@ -43,33 +42,21 @@ fn every_type_admits_its_own_kind_and_no_other() {
 fn a_source_that_is_swapped_is_never_mounted_as_the_wrong_type() {
     lab::test(|node| {
         let top = specimens(node);
-        let (file, directory, done) =
-            (top.join("file"), top.join("directory"), AtomicBool::new(false));
+        let file = top.join("file");
         node.configure(rule(&file, "File"));
-        let outcomes: Vec<_> = std::thread::scope(|scope| {
-            scope.spawn(|| {
-                while !done.load(Ordering::Relaxed) {
-                    renameat2(AT_FDCWD, &file, AT_FDCWD, &directory, RenameFlags::RENAME_EXCHANGE)
-                        .unwrap();
-                    std::thread::yield_now();
-                }
-            });
-            let attempt = |_| match node.draft(showing(&file)).create() {
-                Ok(task) => task.start().map(|_| task.finish().stdout).unwrap_or_default(),
-                Err(error) => error.message().to_owned(),
-            };
-            let outcomes = (0..100).map(attempt).collect();
-            done.store(true, Ordering::Relaxed);
-            outcomes
-        });
         let kinds =
             ["regular empty file", "was replaced after", "expected a file, found a directory"];
-        let counts =
-            kinds.map(|kind| outcomes.iter().filter(|outcome| outcome.contains(kind)).count());
-        assert!(
-            counts.iter().sum::<usize>() == 100 && !counts.contains(&0),
-            "{counts:?} {outcomes:?}"
-        );
+        let mut counts = [0; 3];
+        while_swapping(&file, &top.join("directory"), || {
+            wait_until("each outcome has been seen often", || {
+                let outcome = match node.draft(showing(&file)).create() {
+                    Ok(task) => task.start().map(|_| task.finish().stdout).unwrap(),
+                    Err(error) => error.message().to_owned(),
+                };
+                counts[kinds.iter().position(|kind| outcome.contains(kind)).expect(&outcome)] += 1;
+                counts.iter().all(|count| *count >= 5)
+            });
+        });
     });
 }
 

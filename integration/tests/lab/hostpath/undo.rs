@@ -170,9 +170,9 @@ fn a_static_pod_is_held_at_the_gate_and_no_other_is() {
             error.message(),
             format!("hostPath {path:?}: expected a file, found nothing"),
         );
-        try_pod(node, &[(ANNOTATION, &types)]).unwrap();
+        drop(try_pod(node, &[(ANNOTATION, &types)]).unwrap());
         fs::write(&path, "").unwrap();
-        try_pod(node, &[STATIC, (ANNOTATION, &types)]).unwrap();
+        drop(try_pod(node, &[STATIC, (ANNOTATION, &types)]).unwrap());
     });
 }
 

@@ -141,7 +141,7 @@ fn a_leftover_is_shown_with_its_wait_channel_and_swept_once_it_can_be() {
         procs::kill(sweeper, SIGKILL);
         wait_until("the sweeper is dead", || !procs::is_alive(sweeper));
         drop(dead);
-        assert_contains(run(&mut node.ctl(&["sweep"])), "removed");
+        wait_until("it is swept", || outcome(&mut node.ctl(&["sweep"])).1.contains("removed"));
         assert!(!task.cgroup("pids").exists());
     });
 }
