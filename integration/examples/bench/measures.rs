@@ -1,6 +1,7 @@
 //! What is measured, once, for one runtime.
 
 use std::fs;
+use std::path::{Path, PathBuf};
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
@@ -26,15 +27,15 @@ pub fn pod_life(node: &Node, runtime: &str, note: Note) {
     let ((pod, container), start) = timed(|| start_pod(node, runtime, |_| {}));
     note(HEADLINES[0], start);
     container.wait_for_log("waiting");
-    let (shims, before) = (shims(), cpu_in_milliseconds());
+    let before = cpu_in_milliseconds("");
     for _ in 0..10 {
         sleep(GAP);
         note(HEADLINES[1], timed(|| exec(&container)).1);
     }
     sleep(GAP);
-    note("CPU per exec, containerd's included, ms", (cpu_in_milliseconds() - before) / 10.0);
+    note("CPU per exec, containerd's included, ms", (cpu_in_milliseconds("") - before) / 10.0);
     note("ContainerStats, ms", timed(|| container.stats()).1);
-    note(HEADLINES[3], shims.iter().map(|pid| procs::anonymous_kilobytes(*pid) as f64).sum());
+    note(HEADLINES[3], shims().iter().map(|pid| procs::anonymous_kilobytes(*pid) as f64).sum());
     note(HEADLINES[2], timed(|| pod.remove().unwrap()).1);
     await_no_shims();
 }
@@ -52,8 +53,12 @@ pub fn output(node: &Node, runtime: &str, note: Note) {
             draft = draft.stock();
         }
         let task = draft.create().unwrap();
+        let meter = cpu_accounts().join("meter");
+        fs::create_dir(&meter).unwrap();
+        fs::write(meter.join("cgroup.procs"), shims()[0].to_string()).unwrap();
 
-        let cpu = || shims().into_iter().flat_map(threads).map(|it| it[0]).sum::<f64>() / 1e6;
+        // Its helpers are in that cgroup too.
+        let cpu = || cpu_in_milliseconds("meter");
         let (before, mut buffer) = (cpu(), vec![0; 64 << 10]);
         task.start().unwrap();
         let read_all = || {
@@ -70,6 +75,7 @@ pub fn output(node: &Node, runtime: &str, note: Note) {
         );
         note(&format!("Shim's CPU for that ({size}), ms"), (cpu() - before) * 100.0 / mebibytes);
         drop(task);
+        wait_until("the shim has ended", || fs::remove_dir(&meter).is_ok());
         await_no_shims();
     }
 }
@@ -131,7 +137,7 @@ pub fn pod_count(node: &Node, runtime: &str, note: Note) {
         let shims = shims();
         let memory: u64 = shims.iter().map(|pid| procs::anonymous_kilobytes(*pid)).sum();
         note(&format!("With {count} pods: memory per pod, kB"), memory as f64 / count as f64);
-        let wakings = || shims.iter().copied().flat_map(threads).map(|it| it[2]).sum::<f64>();
+        let wakings = || shims.iter().map(wakings_of).sum::<f64>();
         let before = wakings();
         sleep(Duration::from_secs(10));
         note(&format!("With {count} idle pods: shims' wake-ups in 10 s"), wakings() - before);
@@ -181,9 +187,11 @@ fn timed<T>(work: impl FnOnce() -> T) -> (T, f64) {
     (work(), start.elapsed().as_secs_f64() * 1e3)
 }
 
+/// With their relays.
 fn shims() -> Vec<i32> {
-    let is_shim =
-        |stat: &procfs::process::Stat| stat.comm == "containerd-shim" && stat.state != 'Z';
+    let is_shim = |stat: &procfs::process::Stat| {
+        ["containerd-shim", "shim:relay"].contains(&&*stat.comm) && stat.state != 'Z'
+    };
     procs::all().into_iter().filter(is_shim).map(|stat| stat.pid).collect()
 }
 
@@ -191,20 +199,25 @@ fn await_no_shims() {
     wait_until("the shims have ended", || shims().is_empty());
 }
 
-/// For each thread: nanoseconds on a CPU, nanoseconds waiting for one, and times it got one.
-fn threads(pid: i32) -> impl Iterator<Item = Vec<f64>> {
+/// How often its threads have got a CPU.
+fn wakings_of(pid: &i32) -> f64 {
     let entries = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
     let texts = entries.filter_map(|entry| fs::read_to_string(entry.path().join("schedstat")).ok());
-    texts.map(|text| text.split_whitespace().map(|number| number.parse().unwrap()).collect())
+    texts.map(|text| text.split_whitespace().nth(2).unwrap().parse::<f64>().unwrap()).sum()
 }
 
-/// Of everything in these namespaces.
-fn cpu_in_milliseconds() -> f64 {
-    let read = |file: &str| fs::read_to_string(format!("/sys/fs/cgroup/{file}"));
+fn cpu_accounts() -> PathBuf {
+    let places = ["cpuacct", "cpu,cpuacct", ""].map(|name| Path::new("/sys/fs/cgroup").join(name));
+    places.into_iter().find(|place| place.exists()).unwrap()
+}
+
+/// Of a cgroup. The empty name is for everything in these namespaces.
+fn cpu_in_milliseconds(cgroup: &str) -> f64 {
+    let read = |file: &str| fs::read_to_string(cpu_accounts().join(cgroup).join(file));
     let number = |text: &str, word: usize| {
         text.split_whitespace().nth(word).unwrap().parse::<f64>().unwrap()
     };
-    match read("cpuacct/cpuacct.usage").or_else(|_| read("cpu,cpuacct/cpuacct.usage")) {
+    match read("cpuacct.usage") {
         Ok(nanoseconds) => number(&nanoseconds, 0) / 1e6,
         Err(_) => number(&read("cpu.stat").unwrap(), 1) / 1e3,
     }

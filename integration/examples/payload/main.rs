@@ -6,7 +6,9 @@ mod sys;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::net::UnixStream;
 
+use nix::fcntl::{SpliceFFlags, splice};
 use nix::sys::signal::{SigSet, Signal};
 
 fn main() {
@@ -21,6 +23,7 @@ fn main() {
                 .for_each(|_| _ = nix::unistd::write(io::stdout(), &block).unwrap());
         }
         ["lock-stdout"] => lock_stdout(),
+        ["lock-stdin"] => lock_stdin(),
         ["report", ref paths @ ..] => println!("{:#}", report::gather(paths)),
         ["syscall", ref numbers @ ..] => {
             let numbers: Vec<_> = numbers.iter().map(|number| number.parse().unwrap()).collect();
@@ -55,21 +58,21 @@ fn allocate() {
     }
 }
 
-/// A splice keeps its pipe locked while it waits for the socket. The shim must come in between.
+/// After SIGTERM. A splice keeps its pipe locked while it waits, here for a socket's peer.
 fn lock_stdout() {
-    let (socket, _silent) = std::os::unix::net::UnixStream::pair().unwrap();
-    socket.set_read_timeout(Some(std::time::Duration::from_secs(2))).unwrap();
-    loop {
-        println!("one more");
-        let _ = nix::fcntl::splice(
-            &socket,
-            None,
-            io::stdout(),
-            None,
-            1,
-            nix::fcntl::SpliceFFlags::empty(),
-        );
-    }
+    let (socket, _silent) = UnixStream::pair().unwrap();
+    pause();
+    println!("last words");
+    splice(&socket, None, io::stdout(), None, 1, SpliceFFlags::empty()).unwrap();
+}
+
+/// Once there is input.
+fn lock_stdin() {
+    let (mut socket, _deaf) = UnixStream::pair().unwrap();
+    socket.set_nonblocking(true).unwrap();
+    while socket.write(&[0; 4096]).is_ok() {}
+    socket.set_nonblocking(false).unwrap();
+    splice(io::stdin(), None, &socket, None, 1, SpliceFFlags::empty()).unwrap();
 }
 
 /// A `binary://` logger, which keeps each stream and its own environment in `directory`.

@@ -7,7 +7,9 @@ mod channel;
 pub mod file_limit;
 
 use std::ffi::CStr;
+use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
 pub use channel::{Channel, send_with_fds};
@@ -16,6 +18,8 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl;
 use nix::sys::signal::{SIGKILL, Signal, kill};
 use nix::unistd::{self, Pid};
+use procfs::FromRead;
+use procfs::process::Stat;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::Interest;
@@ -181,6 +185,15 @@ impl Drop for KillOnDrop {
     fn drop(&mut self) {
         self.0.iter().for_each(Pidfd::kill_group);
     }
+}
+
+/// Replaces the command line that the calling helper has inherited.
+pub fn show_as(name: &str) -> Result<()> {
+    let Stat { arg_start, arg_end, .. } = Stat::from_file("/proc/self/stat")?;
+    let Some((start, end)) = arg_start.zip(arg_end) else { return Ok(()) };
+    let mut line = name.as_bytes().to_vec();
+    line.resize(end.saturating_sub(start) as usize, 0);
+    Ok(File::options().write(true).open("/proc/self/mem")?.write_all_at(&line, start)?)
 }
 
 /// Waits until a channel has a message, or the process behind a pidfd has ended.

@@ -58,17 +58,10 @@ fn reason(record: &Record) -> Option<String> {
 fn shims_trouble(record: &Record) -> Option<String> {
     let pid = record.shim.open()?.pid;
     let shim: Thread = stuck::threads_of(&BTreeSet::from([pid])).pop()?;
-    let init = record.init.filter(|init| init.is_alive()).map(|init| init.pid);
     Some(match shim.state {
         'T' => format!("its shim is stopped: run `kill -CONT {pid}`"),
         't' => format!("its shim is stopped by a debugger: detach that from pid {pid}"),
         _ if shim.is_frozen() => format!("its shim is frozen: thaw the cgroup of pid {pid}"),
-        'D' if init.is_some() && shim.wait_channel().contains("pipe") => {
-            let init = init?;
-            format!(
-                "its shim waits for a pipe that the container keeps locked: run `kill -KILL {init}`"
-            )
-        }
         'D' => format!("its shim is stuck: {shim}"),
         _ => return None,
     })

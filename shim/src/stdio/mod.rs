@@ -3,23 +3,26 @@
 //! The process only ever gets pipes or a terminal of its own, and the shim relays. So a reader that
 //! leaves never causes SIGPIPE, and a child that lingers never holds back the end of the output.
 
+mod closer;
 mod loggers;
 mod pump;
+mod relay;
 mod sink;
 
 use std::cell::RefCell;
+use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use nix::fcntl::OFlag;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::unistd;
 use tokio::sync::watch;
 use tokio::task::spawn_local;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, timeout};
 
 use self::loggers::Logger;
-use self::pump::{End, Pump};
+use self::relay::Relay;
 use self::sink::Sink;
 use crate::engine::Streams;
 use crate::error::{Context, Result};
@@ -66,7 +69,7 @@ struct Input {
 pub struct Io {
     phase: watch::Sender<Phase>,
     input_writer: RefCell<Option<OwnedFd>>,
-    console: Weak<End>,
+    console: Weak<File>,
     logger: RefCell<Option<Logger>>,
 }
 
@@ -107,20 +110,19 @@ impl Prepared {
                 drop(held);
             });
         }
-        let console = console.map(End::new).transpose()?;
-        let [stdin, stdout, stderr] = self.ours.map(|end| end.map(End::new).transpose());
+        let console = console.map(non_blocking).transpose()?;
+        let [stdin, stdout, stderr] = self.ours.map(|end| end.map(non_blocking).transpose());
         let [out_sink, err_sink] = self.sinks;
 
-        let mut input_writer = None;
+        let (mut input_writer, is_terminal) = (None, console.is_some());
         if let Some((input, to)) = self.input.zip(console.clone().or(stdin?)) {
-            let pump = Pump::new(End::new(input.fifo)?, Some(to));
-            spawn_local(relay_input(pump, phase.clone(), console.is_some()));
+            spawn_local(relay_input(non_blocking(input.fifo)?, to, phase.clone(), is_terminal));
             input_writer = Some(input.writer);
         }
         let weak_console = console.as_ref().map(Rc::downgrade).unwrap_or_default();
         for (from, sink) in [(console.or(stdout?), out_sink), (stderr?, err_sink)] {
             if let Some(from) = from {
-                spawn_local(relay_output(from, sink, phase.subscribe()));
+                spawn_local(relay_output(from, sink, phase.subscribe(), is_terminal));
             }
         }
         Ok(Io {
@@ -151,9 +153,11 @@ impl Io {
     pub async fn close(&self, limit: Duration) {
         self.close_input();
         self.phase.send_replace(Phase::Deleted);
-        self.phase.closed().await;
+        let start = Instant::now();
+        // A relay may be waiting for a pipe that a leftover child keeps locked.
+        let _ = timeout(limit / 2, self.phase.closed()).await;
         if let Some(logger) = self.logger.take() {
-            logger.stop(limit).await;
+            logger.stop(limit.saturating_sub(start.elapsed())).await;
         }
     }
 }
@@ -174,47 +178,54 @@ async fn reached(phase: &watch::Receiver<Phase>, wanted: Phase) {
     let _ = phase.clone().wait_for(|phase| *phase >= wanted).await;
 }
 
-async fn relay_input(mut pump: Pump, phase: watch::Sender<Phase>, is_terminal: bool) {
-    let watcher = phase.subscribe();
+fn non_blocking(fd: OwnedFd) -> Result<Rc<File>> {
+    fcntl(&fd, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+    Ok(Rc::new(fd.into()))
+}
+
+async fn relay_input(from: Rc<File>, to: Rc<File>, phase: watch::Sender<Phase>, is_terminal: bool) {
+    let (mut relay, watcher) = (Relay::new(from, Some(to.clone())), phase.subscribe());
     tokio::select! {
-        () = pump.run_while_writable() => {}
+        () = relay.run_while_writable() => {}
         () = reached(&watcher, Phase::Ended) => {}
     }
-    // A terminal has no end of input but a hang-up, which closing its master gives.
-    if is_terminal && pump.is_at_end() {
+    let is_at_end = relay.is_at_end();
+    drop((relay, watcher));
+    if !is_terminal {
+        closer::close(vec![to]).await;
+    } else if is_at_end {
+        // A terminal has no end of input but a hang-up, which closing its master gives.
         end(&phase);
     }
 }
 
-async fn relay_output(from: Rc<End>, sink: Option<Sink>, phase: watch::Receiver<Phase>) {
-    let mut pump = Pump::new(from.clone(), sink.as_ref().map(Sink::end));
+async fn relay_output(
+    from: Rc<File>,
+    sink: Option<Sink>,
+    phase: watch::Receiver<Phase>,
+    is_terminal: bool,
+) {
+    let mut relay = Relay::new(from.clone(), sink.as_ref().map(Sink::end));
+    let deleted = async || reached(&phase, Phase::Deleted).await;
     let lingered = async {
         reached(&phase, Phase::Ended).await;
-        let _ = timeout(LINGER, reached(&phase, Phase::Deleted)).await;
+        let _ = timeout(LINGER, deleted()).await;
     };
     tokio::select! {
-        () = pump.run() => {}
+        () = relay.run() => {}
         () = lingered => {}
     }
-    tokio::select! {
-        biased;
-        () = pump.flush() => {}
-        () = reached(&phase, Phase::Deleted) => {}
-    }
-    let has_writers = !pump.is_at_end();
-    drop(pump);
+    relay.finish(&deleted).await;
+    let has_writers = !relay.is_at_end();
+    drop(relay);
     if let Some(sink) = sink {
-        sink.close(reached(&phase, Phase::Deleted)).await;
+        sink.close(deleted()).await;
     }
-    if from.is_pipe() && has_writers {
-        spawn_local(discard(from));
-    }
-}
-
-/// Swallows what leftover children write, slowly enough that they cannot keep the shim busy.
-async fn discard(from: Rc<End>) {
-    let mut pump = Pump::new(from, None);
-    while pump.move_some(64 << 10).await {
-        sleep(Duration::from_millis(50)).await;
+    drop(phase);
+    if !is_terminal {
+        if has_writers {
+            Relay::discarding(from.clone()).run().await;
+        }
+        closer::close_soon(from).await;
     }
 }

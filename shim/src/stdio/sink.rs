@@ -11,13 +11,12 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::stat::{self, Mode};
 use percent_encoding::percent_decode_str;
 
-use super::Targets;
 use super::loggers::{self, Logger};
-use super::pump::End;
+use super::{Targets, non_blocking};
 use crate::error::{Context, Error, Kind, Result, fail};
 
 pub(super) struct Sink {
-    writer: Rc<End>,
+    writer: Rc<File>,
     /// For a fifo. It is never read: it turns "nobody reads" from an error into a wait.
     own_reader: Option<File>,
 }
@@ -48,7 +47,7 @@ pub(super) async fn open(
     };
     let (logger, pipes) = started.context(format_args!("open stdout {uri:?}"))?;
     let [out, err] =
-        pipes.map(|pipe| End::new(pipe).map(|writer| Sink { writer, own_reader: None }));
+        pipes.map(|pipe| non_blocking(pipe).map(|writer| Sink { writer, own_reader: None }));
     Ok(([Some(out?), Some(err?).filter(|_| !targets.terminal)], Some(logger)))
 }
 
@@ -60,7 +59,7 @@ fn open_fifos(targets: &Targets) -> Result<[Option<Sink>; 2]> {
         let reader = File::from(reader);
         // For `has_reader`.
         let _ = reader.try_lock_shared();
-        End::new(writer).map(|writer| Some(Sink { writer, own_reader: Some(reader) }))
+        non_blocking(writer).map(|writer| Some(Sink { writer, own_reader: Some(reader) }))
     };
     // With a terminal, the client may name a standard error that it has not made.
     let stderr = if targets.terminal { "" } else { &targets.stderr };
@@ -84,7 +83,7 @@ fn is_fifo(path: &str) -> bool {
 }
 
 impl Sink {
-    pub fn end(&self) -> Rc<End> {
+    pub fn end(&self) -> Rc<File> {
         self.writer.clone()
     }
 
@@ -108,9 +107,7 @@ impl Sink {
 
     fn has_reader(&self) -> bool {
         // A helper holds a copy of our own reader for an instant after its fork, and so its lock.
-        let writer = self.writer.as_fd().try_clone_to_owned().map(File::from);
-        let is_ours_gone =
-            writer.is_ok_and(|writer| writer.try_lock().is_ok() && writer.unlock().is_ok());
+        let is_ours_gone = self.writer.try_lock().is_ok() && self.writer.unlock().is_ok();
         // With no event asked for, only "no reader" is reported.
         let mut fds = [PollFd::new(self.writer.as_fd(), PollFlags::empty())];
         is_ours_gone && poll(&mut fds, PollTimeout::ZERO) == Ok(0)

@@ -1,7 +1,7 @@
 //! What a teardown could not finish in time.
 //!
 //! The record moves aside, which frees the task's id, and a *sweeper* process keeps trying. It holds
-//! a lock on the record, so a later shim can tell if the sweeper is gone, and start another.
+//! the record's lock file, so a later shim can tell if the sweeper is gone, and start another.
 
 use std::fs::{self, File};
 use std::os::fd::AsFd;

@@ -5,11 +5,11 @@ use std::fs;
 use lab::cri::{self, api};
 use lab::faults::{DeadMount, Mounted, is_attached};
 use lab::leaks::Inventory;
-use lab::task::{Status, Task};
+use lab::task::Status;
 use lab::{Node, Spec, assert_contains, procs, shell, wait_until};
 use nix::sys::signal::SIGKILL;
 
-use super::await_end;
+use super::{assert_queries_answer, await_end};
 
 fn abandon_after(node: &Node, value: &str) {
     node.configure(format!("[teardown]\nabandon_after = '{value}'"));
@@ -17,14 +17,6 @@ fn abandon_after(node: &Node, value: &str) {
 
 fn with_dead_mount(dead: &DeadMount, script: &str) -> Spec {
     Spec::shell(script).bind(&dead.path, "/dead", "rbind")
-}
-
-#[track_caller]
-fn assert_queries_answer(task: &Task) {
-    assert_eq!(task.status(), Status::Running);
-    assert!(!task.pids().unwrap().is_empty());
-    task.metrics::<containerd_shim_protos::api::Empty>();
-    task.kill(SIGKILL).unwrap();
 }
 
 #[test]

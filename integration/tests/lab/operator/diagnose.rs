@@ -67,18 +67,12 @@ fn ps_lists_pods_and_states_with_containerd_down_and_a_shim_stopped() {
 }
 
 #[test]
-fn ps_names_a_busy_mount_and_a_locked_pipe() {
+fn ps_names_a_busy_mount() {
     lab::test(|node| {
         let task = node.launch(Spec::new(&["true"]));
         let held = fs::File::open(node.bundle(task.id()).join("rootfs/etc/passwd")).unwrap();
         await_reason(node, task.id(), &format!("rootfs mount is busy: pid {}", std::process::id()));
         drop(held);
-
-        let task = node.launch(Spec::new(&["payload", "lock-stdout"]));
-        let init = row(node, task.id())["pid"].as_i64().unwrap() as i32;
-        await_reason(node, task.id(), &format!("keeps locked: run `kill -KILL {init}`"));
-        procs::kill(init, SIGKILL);
-        assert_eq!(task.wait().unwrap(), 137);
     });
 }
 

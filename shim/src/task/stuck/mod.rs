@@ -87,7 +87,7 @@ pub fn exit_status(init: Pid) -> u32 {
 }
 
 impl Thread {
-    pub fn wait_channel(&self) -> String {
+    fn wait_channel(&self) -> String {
         fs::read_to_string(self.file("wchan")).unwrap_or_default()
     }
 

@@ -1,0 +1,40 @@
+//! Closing the shim's end of a container's pipe. That [waits for its lock](super::relay) too, but
+//! only in the process that closes the last copy, so a helper is made to be that one.
+
+use std::cell::RefCell;
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use super::relay::RETRY;
+use crate::child::Helper;
+use crate::error::Context;
+
+const GATHERING: Duration = Duration::from_millis(250);
+
+thread_local!(static WAITING: RefCell<Vec<Rc<File>>> = const { RefCell::new(Vec::new()) });
+
+/// For a pipe whose closing nobody waits for. It shares a fork with others, and delays no exec.
+pub(super) async fn close_soon(pipe: Rc<File>) {
+    WAITING.with_borrow_mut(|pipes| pipes.push(pipe));
+    if WAITING.with_borrow(Vec::len) == 1 {
+        sleep(GATHERING).await;
+        close(WAITING.take()).await;
+    }
+}
+
+pub(super) async fn close(pipes: Vec<Rc<File>>) {
+    let helper = loop {
+        let helper = Helper::new(c"shim:close").keep(pipes.iter().map(|pipe| pipe.as_fd()));
+        match helper.spawn(|_, shim| shim.receive::<()>().map(drop)).or_warn("close a pipe") {
+            Some(helper) => break helper,
+            None => sleep(RETRY).await,
+        }
+    };
+    drop(pipes);
+    // It ends with its channel.
+    helper.release();
+}
