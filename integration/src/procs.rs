@@ -1,10 +1,10 @@
 //! Looking at the node's processes.
 
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use nix::errno::Errno;
 use procfs::process::{FDTarget, Process, Stat};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 /// Every process but the kernel's own threads.
 pub fn all() -> Vec<Stat> {
@@ -35,6 +35,22 @@ pub fn status(pid: i32, key: &str) -> String {
 
 pub fn anonymous_kilobytes(pid: i32) -> u64 {
     status(pid, "RssAnon").trim_end_matches(" kB").parse().unwrap()
+}
+
+/// Once a shim has nothing left of its execs.
+#[track_caller]
+pub fn settled_fd_count(shim: i32, init: i32) -> usize {
+    let pipes = |pid| {
+        let all = Process::new(pid).unwrap().fd().unwrap().flatten().map(|fd| fd.target);
+        all.filter(|target| matches!(target, FDTarget::Pipe(_))).collect::<Vec<_>>()
+    };
+    let inits = pipes(init);
+    crate::wait_until("only init's pipes are open", || {
+        pipes(shim).iter().all(|pipe| inits.contains(pipe))
+    });
+    await_helpers(shim, init);
+    await_idle(shim);
+    fd_count(shim)
 }
 
 pub fn fd_count(pid: i32) -> usize {
@@ -78,18 +94,10 @@ pub fn await_idle(pid: i32) {
 }
 
 /// The very descriptors that a process has for a file, as its fork would hold them.
-#[allow(unsafe_code)]
 pub fn copy_descriptors(pid: i32, path: &Path) -> Vec<OwnedFd> {
-    let new_fd = |call, first: i32, second: i32| {
-        // SAFETY: both calls take only numbers, and return a new descriptor or -1.
-        unsafe {
-            OwnedFd::from_raw_fd(
-                Errno::result(libc::syscall(call, first, second, 0)).unwrap() as i32
-            )
-        }
-    };
-    let (process, target) = (new_fd(libc::SYS_pidfd_open, pid, 0), FDTarget::Path(path.into()));
+    let process = pidfd_open(Pid::from_raw(pid).unwrap(), PidfdFlags::empty()).unwrap();
+    let target = FDTarget::Path(path.into());
     let theirs =
         Process::new(pid).unwrap().fd().unwrap().flatten().filter(|it| it.target == target);
-    theirs.map(|it| new_fd(libc::SYS_pidfd_getfd, process.as_raw_fd(), it.fd)).collect()
+    theirs.map(|it| pidfd_getfd(&process, it.fd, PidfdGetfdFlags::empty()).unwrap()).collect()
 }

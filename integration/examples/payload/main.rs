@@ -8,7 +8,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
 
-use nix::fcntl::{SpliceFFlags, splice};
+use nix::fcntl::{FcntlArg, SpliceFFlags, fcntl, splice};
 use nix::sys::signal::{SigSet, Signal};
 
 fn main() {
@@ -22,8 +22,12 @@ fn main() {
             (0..count.parse().unwrap())
                 .for_each(|_| _ = nix::unistd::write(io::stdout(), &block).unwrap());
         }
-        ["lock-stdout"] => lock_stdout(),
+        ["lock-stdout", ref how @ ..] => lock_stdout(how == ["silently"]),
         ["lock-stdin"] => lock_stdin(),
+        ["fill-stdout"] => {
+            fcntl(io::stdout(), FcntlArg::F_SETPIPE_SZ(512 << 10)).unwrap();
+            io::stdout().write_all(&vec![b'\n'; 512 << 10]).unwrap();
+        }
         ["report", ref paths @ ..] => println!("{:#}", report::gather(paths)),
         ["syscall", ref numbers @ ..] => {
             let numbers: Vec<_> = numbers.iter().map(|number| number.parse().unwrap()).collect();
@@ -59,10 +63,12 @@ fn allocate() {
 }
 
 /// After SIGTERM. A splice keeps its pipe locked while it waits, here for a socket's peer.
-fn lock_stdout() {
+fn lock_stdout(is_silent: bool) {
     let (socket, _silent) = UnixStream::pair().unwrap();
     pause();
-    println!("last words");
+    if !is_silent {
+        println!("last words");
+    }
     splice(&socket, None, io::stdout(), None, 1, SpliceFFlags::empty()).unwrap();
 }
 

@@ -72,11 +72,7 @@ fn a_snapshot_may_be_an_image_file() {
         let draft =
             draft.with(|draft| draft.rootfs = vec![snapshot("ext4", &image, "", &["loop"])]);
         assert_eq!(draft.launch().finish().success(), "ext4\n");
-        let is_backed = || {
-            shell("cat /sys/block/loop*/loop/backing_file 2>/dev/null || true")
-                .contains(image.to_str().unwrap())
-        };
-        lab::wait_until("the loop device is free again", || !is_backed());
+        lab::wait_until("the loop device is free again", || !lab::faults::is_attached(&image));
     });
 }
 

@@ -58,7 +58,8 @@ pub(super) fn run(dry_run: bool) -> Result<Sweep> {
 fn load(files: Vec<RecordFile>) -> impl Iterator<Item = (RecordFile, Record)> {
     let records =
         files.into_iter().filter_map(|file| file.load().ok()?.map(|record| (file, record)));
-    records.filter(|(_, record)| record.pid_namespace == record::own_pid_namespace())
+    let own = record::own_pid_namespace();
+    records.filter(move |(_, record)| record.pid_namespace == own)
 }
 
 fn is_orphan(record: &Record) -> bool {

@@ -37,7 +37,6 @@ pub fn run(
     namespace: String,
     events_address: Option<PathBuf>,
 ) -> Result<()> {
-    crate::crash::point("serve");
     nix::sys::prctl::set_child_subreaper(true)?;
     crate::child::file_limit::raise().or_warn("raise the limit on open files");
     let runtime = Builder::new_current_thread()

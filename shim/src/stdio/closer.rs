@@ -1,5 +1,5 @@
-//! Closing the shim's end of a container's pipe. That [waits for its lock](super::relay) too, but
-//! only in the process that closes the last copy, so a helper is made to be that one.
+//! Closing the shim's end of a container's pipe or terminal. That [can block](super::relay), but only
+//! in the process that closes the last copy, so a helper is made to be that one.
 
 use std::cell::RefCell;
 use std::fs::File;
@@ -17,7 +17,7 @@ const GATHERING: Duration = Duration::from_millis(250);
 
 thread_local!(static WAITING: RefCell<Vec<Rc<File>>> = const { RefCell::new(Vec::new()) });
 
-/// For a pipe whose closing nobody waits for. It shares a fork with others, and delays no exec.
+/// With one fork for many, and none while a client waits for an exec's end.
 pub(super) async fn close_soon(pipe: Rc<File>) {
     WAITING.with_borrow_mut(|pipes| pipes.push(pipe));
     if WAITING.with_borrow(Vec::len) == 1 {
@@ -35,6 +35,6 @@ pub(super) async fn close(pipes: Vec<Rc<File>>) {
         }
     };
     drop(pipes);
-    // It ends with its channel.
+    // It ends with its channel, and by then has the only copies.
     helper.release();
 }

@@ -15,6 +15,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::unistd;
 use tokio::sync::watch;
@@ -114,15 +115,19 @@ impl Prepared {
         let [stdin, stdout, stderr] = self.ours.map(|end| end.map(non_blocking).transpose());
         let [out_sink, err_sink] = self.sinks;
 
-        let (mut input_writer, is_terminal) = (None, console.is_some());
+        let mut input_writer = None;
         if let Some((input, to)) = self.input.zip(console.clone().or(stdin?)) {
-            spawn_local(relay_input(non_blocking(input.fifo)?, to, phase.clone(), is_terminal));
+            let relay = Relay::new(non_blocking(input.fifo)?, Some(to.clone()));
+            let relaying = relay_input(relay, phase.clone(), console.is_some());
+            spawn_local(relaying.then(|()| closer::close(vec![to])));
             input_writer = Some(input.writer);
         }
-        let weak_console = console.as_ref().map(Rc::downgrade).unwrap_or_default();
+        let (weak_console, is_terminal) =
+            (console.as_ref().map(Rc::downgrade).unwrap_or_default(), console.is_some());
         for (from, sink) in [(console.or(stdout?), out_sink), (stderr?, err_sink)] {
             if let Some(from) = from {
-                spawn_local(relay_output(from, sink, phase.subscribe(), is_terminal));
+                let relaying = relay_output(from.clone(), sink, phase.subscribe(), is_terminal);
+                spawn_local(relaying.then(|()| closer::close_soon(from)));
             }
         }
         Ok(Io {
@@ -183,18 +188,14 @@ fn non_blocking(fd: OwnedFd) -> Result<Rc<File>> {
     Ok(Rc::new(fd.into()))
 }
 
-async fn relay_input(from: Rc<File>, to: Rc<File>, phase: watch::Sender<Phase>, is_terminal: bool) {
-    let (mut relay, watcher) = (Relay::new(from, Some(to.clone())), phase.subscribe());
+async fn relay_input(mut relay: Relay, phase: watch::Sender<Phase>, is_terminal: bool) {
+    let watcher = phase.subscribe();
     tokio::select! {
         () = relay.run_while_writable() => {}
         () = reached(&watcher, Phase::Ended) => {}
     }
-    let is_at_end = relay.is_at_end();
-    drop((relay, watcher));
-    if !is_terminal {
-        closer::close(vec![to]).await;
-    } else if is_at_end {
-        // A terminal has no end of input but a hang-up, which closing its master gives.
+    // A terminal has no end of input but a hang-up, which closing its master gives.
+    if is_terminal && relay.is_at_end() {
         end(&phase);
     }
 }
@@ -205,7 +206,7 @@ async fn relay_output(
     phase: watch::Receiver<Phase>,
     is_terminal: bool,
 ) {
-    let mut relay = Relay::new(from.clone(), sink.as_ref().map(Sink::end));
+    let mut relay = Relay::new(from, sink.as_ref().map(Sink::end));
     let deleted = async || reached(&phase, Phase::Deleted).await;
     let lingered = async {
         reached(&phase, Phase::Ended).await;
@@ -216,16 +217,13 @@ async fn relay_output(
         () = lingered => {}
     }
     relay.finish(&deleted).await;
-    let has_writers = !relay.is_at_end();
-    drop(relay);
+    relay.disconnect();
     if let Some(sink) = sink {
         sink.close(deleted()).await;
     }
+    // Delete waits for every watcher, and must not wait for leftover children.
     drop(phase);
     if !is_terminal {
-        if has_writers {
-            Relay::discarding(from.clone()).run().await;
-        }
-        closer::close_soon(from).await;
+        relay.discard().await;
     }
 }

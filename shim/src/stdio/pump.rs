@@ -11,10 +11,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::child::{Channel, readable_within};
 use crate::error::Result;
+use crate::sys;
 
 /// What a pipe holds by default.
 const CHUNK: usize = 64 << 10;
-/// More than the kernel buffers for a terminal.
+/// More than the kernel buffers for a terminal, which tells of only a part.
 const TERMINAL_CAPACITY: usize = 128 << 10;
 
 pub(super) struct Pump<'a> {
@@ -26,8 +27,6 @@ pub(super) struct Pump<'a> {
     pub orders: &'a Channel,
     /// How long the source may be silent.
     pub patience: Duration,
-    /// After each chunk.
-    pub pause: Duration,
 }
 
 /// Why a pump has stopped.
@@ -47,11 +46,12 @@ enum Woken {
 }
 
 impl Pump<'_> {
-    /// It copies. A splice could keep the destination locked while it waits for the source's lock.
+    /// Through a buffer: a splice could hold the destination's lock while it waits for the source's.
     pub fn run(&self) -> Result<Stop> {
         let mut buffer = vec![0; CHUNK];
         // Once it is to finish: how much more it may read.
         let mut allowance = None;
+        let mut is_hurried = false;
         loop {
             if allowance.is_none() {
                 match self.wait(self.from, PollFlags::POLLIN, Some(self.patience))? {
@@ -65,7 +65,7 @@ impl Pump<'_> {
             }
             let mut rest = match unistd::read(self.from, &mut buffer) {
                 Ok(count @ 1..) => &buffer[..count],
-                Err(Errno::EAGAIN | Errno::EINTR) => continue,
+                Err(Errno::EAGAIN) => continue,
                 // A terminal ends with EIO.
                 Ok(0) | Err(_) => return Ok(Stop::SourceEnded),
             };
@@ -73,28 +73,26 @@ impl Pump<'_> {
             while let Some(to) = self.to.filter(|_| !rest.is_empty()) {
                 match unistd::write(to, rest) {
                     Ok(count) => rest = &rest[count..],
-                    Err(Errno::EAGAIN | Errno::EINTR) => {
-                        if self.wait(to, PollFlags::POLLOUT, None)? == Woken::Ordered
-                            && allowance.replace(self.make_room()).is_some()
-                        {
-                            return Ok(Stop::Finished);
+                    Err(Errno::EAGAIN) if is_hurried => return Ok(Stop::Finished),
+                    Err(Errno::EAGAIN) => {
+                        if self.wait(to, PollFlags::POLLOUT, None)? == Woken::Ordered {
+                            is_hurried = allowance.replace(self.make_room()).is_some();
                         }
                     }
                     Err(_) => return Ok(Stop::DestinationBroke),
                 }
             }
-            std::thread::sleep(self.pause);
         }
     }
 
     /// Grows the destination by all that is still to come, so that no reader need be waited for.
     /// Returns how much of that the source can hold.
     fn make_room(&self) -> usize {
-        let capacity =
-            |fd| fcntl(fd, FcntlArg::F_GETPIPE_SZ).map_or(TERMINAL_CAPACITY, |size| size as usize);
-        let most = if self.has_input() { capacity(self.from) } else { 0 };
+        let waiting = self.has_input().then(|| sys::io::bytes_waiting(self.from).unwrap_or(0));
+        let most = waiting.map_or(0, |count| count.max(TERMINAL_CAPACITY));
         if let Some(to) = self.to {
-            let size = i32::try_from(capacity(to) + CHUNK + most).unwrap_or(i32::MAX);
+            let capacity = fcntl(to, FcntlArg::F_GETPIPE_SZ).unwrap_or(0);
+            let size = capacity.saturating_add((CHUNK + most).try_into().unwrap_or(i32::MAX));
             // Without CAP_SYS_RESOURCE this can be refused. The reader then has to make the room.
             let _ = fcntl(to, FcntlArg::F_SETPIPE_SZ(size));
         }

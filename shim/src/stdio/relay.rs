@@ -1,28 +1,31 @@
 //! One stream's way from a descriptor to another. The shim only watches the source.
 //!
 //! A container can hold a pipe's lock for as long as it likes, by a `splice` or `sendfile` from
-//! something silent. Every call on that pipe but `poll` then blocks, and no signal ends the wait. So
-//! a helper does the copying. It comes when there is something to copy, and leaves when that stops.
+//! something silent. To read, write, measure or finally close that pipe then blocks, and no signal
+//! ends the wait. So a helper copies. It comes when there is input, and leaves when that stops.
 
 use std::fs::File;
-use std::os::fd::AsFd;
+use std::future::pending;
+use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::SigSet;
+use tokio::sync::Mutex;
 use tokio::time::sleep;
 
 use super::pump::{Pump, Stop};
 use crate::child::{self, Child, Helper, readable};
 use crate::error::{Context, Result};
 
-/// Each helper stays longer than the last. So a greeting keeps none, and a steady log costs no forks.
+/// Each helper waits longer for input than the last. So a container that writes only as it starts
+/// keeps no helper, and one that writes steadily causes no forks.
 const FIRST_PATIENCE: Duration = Duration::from_millis(25);
 const MOST_PATIENCE: Duration = Duration::from_secs(10);
 /// After a helper that could not be started, or was killed.
 pub(super) const RETRY: Duration = Duration::from_millis(200);
-const DISCARD_PAUSE: Duration = Duration::from_millis(50);
+const DISCARD_PAUSE: Duration = Duration::from_millis(200);
 
 /// Its futures can be dropped at any point without losing a byte.
 pub(super) struct Relay {
@@ -31,19 +34,12 @@ pub(super) struct Relay {
     to: Option<Rc<File>>,
     helper: Option<Child>,
     patience: Duration,
-    pause: Duration,
     at_end: bool,
 }
 
 impl Relay {
     pub fn new(from: Rc<File>, to: Option<Rc<File>>) -> Self {
-        let (patience, pause) = (FIRST_PATIENCE, Duration::ZERO);
-        Self { from, to, helper: None, patience, pause, at_end: false }
-    }
-
-    /// Swallows the source, slowly enough that its writers cannot keep the host busy.
-    pub fn discarding(from: Rc<File>) -> Self {
-        Self { pause: DISCARD_PAUSE, ..Self::new(from, None) }
+        Self { from, to, helper: None, patience: FIRST_PATIENCE, at_end: false }
     }
 
     pub fn is_at_end(&self) -> bool {
@@ -64,48 +60,74 @@ impl Relay {
         }
     }
 
-    /// Passes on what the source holds now. Once `hurried` gives way, it waits for no reader.
+    /// Passes on what the source holds now. Once `hurried` returns, it waits for no reader.
     pub async fn finish(&mut self, hurried: impl AsyncFn()) {
-        while self.has_helper().await {
-            self.order();
+        while let Some(helper) = self.helper_for_input().await {
+            // If it has left, its answer says why.
+            let order = || drop(helper.channel.send(&(), &[]));
+            order();
             let hurry = async {
                 hurried().await;
-                self.order();
-                std::future::pending().await
+                order();
+                pending().await
             };
             let answer = tokio::select! {
-                answer = self.answer() => answer,
+                answer = helper.receive(Duration::MAX) => answer,
                 never = hurry => never,
             };
             // An idle one may have left just before the last bytes came.
-            if self.part_with_helper(answer).await != Some(Stop::Idle) {
+            if self.part_with_helper(answer).await != Stop::Idle {
                 return;
             }
         }
     }
 
-    async fn one_burst(&mut self) {
-        if self.helper.is_none() && readable(self.from.as_fd()).await.is_err() {
-            sleep(RETRY).await;
+    pub fn disconnect(&mut self) {
+        self.to = None;
+    }
+
+    /// Swallows the rest. Streams take turns, so however many there are, they cost the host little.
+    pub async fn discard(mut self) {
+        static TURN: Mutex<()> = Mutex::const_new(());
+        while !self.at_end {
+            self.await_source().await;
+            if self.look_for_input() {
+                let _turn = TURN.lock().await;
+                self.finish(pending).await;
+                sleep(DISCARD_PAUSE).await;
+            }
         }
-        if self.has_helper().await {
-            let answer = self.answer().await;
+    }
+
+    async fn one_burst(&mut self) {
+        if self.helper.is_none() {
+            self.await_source().await;
+        }
+        if let Some(helper) = self.helper_for_input().await {
+            let answer = helper.receive(Duration::MAX).await;
             self.part_with_helper(answer).await;
         }
     }
 
-    /// Starts one if there is work for it.
-    async fn has_helper(&mut self) -> bool {
-        while self.helper.is_none() && self.has_input() {
+    async fn await_source(&self) {
+        if readable(self.from.as_fd()).await.is_err() {
+            sleep(RETRY).await;
+        }
+    }
+
+    /// The one at work, or a new one if there is input.
+    async fn helper_for_input(&mut self) -> Option<&Child> {
+        while self.helper.is_none() && self.look_for_input() {
             self.helper = self.spawn_helper().or_warn("start a relay");
             if self.helper.is_none() {
                 sleep(RETRY).await;
             }
         }
-        self.helper.is_some()
+        self.helper.as_ref()
     }
 
-    fn has_input(&mut self) -> bool {
+    /// Also notes the source's end.
+    fn look_for_input(&mut self) -> bool {
         let events = || {
             let mut fds = [PollFd::new(self.from.as_fd(), PollFlags::POLLIN)];
             poll(&mut fds, PollTimeout::ZERO).ok().and(fds[0].revents())
@@ -124,30 +146,23 @@ impl Relay {
             let _ = child::show_as("shim:relay");
             // Neither SIGPIPE nor the SIGTERM of a shutdown may cost what it holds.
             SigSet::all().thread_block()?;
-            let pump = Pump { from, to, orders, patience: self.patience, pause: self.pause };
+            let pump = Pump { from, to, orders, patience: self.patience };
             orders.send(&pump.run()?, &[])
         })
     }
 
-    fn order(&self) {
-        // If it has left, its answer says why.
-        self.helper.iter().for_each(|helper| drop(helper.channel.send(&(), &[])));
-    }
-
-    async fn answer(&self) -> Result<Stop> {
-        let Some(helper) = &self.helper else { return Ok(Stop::Idle) };
-        Ok(helper.receive(Duration::MAX).await?.0)
-    }
-
-    async fn part_with_helper(&mut self, answer: Result<Stop>) -> Option<Stop> {
+    /// One that was killed counts as idle, so that another takes over.
+    async fn part_with_helper(&mut self, answer: Result<(Stop, Vec<OwnedFd>)>) -> Stop {
         self.helper = None;
         self.patience = (self.patience * 4).min(MOST_PATIENCE);
-        let stop = answer.or_warn("relay a stream");
+        let Some((stop, _)) = answer.or_warn("relay a stream") else {
+            sleep(RETRY).await;
+            return Stop::Idle;
+        };
         match stop {
-            Some(Stop::SourceEnded) => self.at_end = true,
-            Some(Stop::DestinationBroke) => self.to = None,
-            Some(Stop::Idle | Stop::Finished) => {}
-            None => sleep(RETRY).await,
+            Stop::SourceEnded => self.at_end = true,
+            Stop::DestinationBroke => self.disconnect(),
+            Stop::Idle | Stop::Finished => {}
         }
         stop
     }

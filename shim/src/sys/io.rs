@@ -3,6 +3,7 @@
 use std::io::IoSliceMut;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
+use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 use tokio::io::Interest;
@@ -39,6 +40,14 @@ pub fn receive_with_fds(socket: BorrowedFd, buffer: &mut [u8]) -> nix::Result<Ve
         }
     }
     Ok(fds)
+}
+
+/// How many bytes a pipe holds.
+pub fn bytes_waiting(pipe: impl AsFd) -> nix::Result<usize> {
+    let mut count: libc::c_int = 0;
+    // SAFETY: FIONREAD writes one int.
+    check(unsafe { libc::ioctl(pipe.as_fd().as_raw_fd(), libc::FIONREAD, &mut count) })?;
+    count.try_into().map_err(|_| Errno::EINVAL)
 }
 
 /// Unlocks a new terminal and opens its other end, without looking up any path.

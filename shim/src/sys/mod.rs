@@ -1,4 +1,4 @@
-//! The system calls that nix lacks, as thin safe wrappers. All `unsafe` in the project is here.
+//! The system calls that nix lacks, as thin safe wrappers. All `unsafe` in the product is here.
 
 mod arena;
 pub mod io;

@@ -218,9 +218,8 @@ fn every_exit_is_true_and_no_bystander_is_harmed() {
             });
             wait_until("every pod is removed", || node.pods().unwrap().is_empty());
             run.bystander.output("true");
-            procs::await_helpers(shim, init);
-            procs::await_idle(shim);
-            (procs::anonymous_kilobytes(shim), procs::fd_count(shim))
+            let descriptors = procs::settled_fd_count(shim, init);
+            (procs::anonymous_kilobytes(shim), descriptors)
         };
         let (warm, last) = (churn(0, pods / 3), churn(1, pods - pods / 3));
 

@@ -12,9 +12,8 @@ fn two_hundred_execs_at_once_each_get_their_own_exit_and_leave_no_descriptor() {
         let (events, task) = (node.events(), node.launch(Spec::idle()));
         events.until(task.id(), "start");
         let (shim, task) = (task.shim_pid(), &task);
-        procs::await_helpers(shim, task.pid());
-        procs::await_idle(shim);
-        let descriptors = procs::fd_count(shim);
+        task.streams.stdout.wait_for("waiting");
+        let descriptors = procs::settled_fd_count(shim, task.pid());
         let ids = thread::scope(|scope| {
             let run = |code: u32| {
                 scope.spawn(move || {
@@ -60,6 +59,20 @@ fn an_exec_returns_although_its_child_lives_on_and_holds_the_output() {
         let first = count();
         wait_until("the child writes on", || count() > first + 20);
         wait_until("the first child lives", || container.output("pidof sleep | wc -w") == "1\n");
+    });
+}
+
+#[test]
+fn the_output_of_many_leftover_children_does_not_cost_a_helper_each() {
+    lab::test(|node| {
+        let task = node.launch(Spec::idle());
+        let execs: Vec<_> =
+            (0..8).map(|_| task.exec("(while echo noise; do usleep 5000; done) &")).collect();
+        execs.iter().for_each(|exec| assert_eq!(exec.finish().status, 0));
+        wait_until("their own relays have left", || {
+            procs::all().iter().all(|it| it.comm != "shim:relay")
+        });
+        assert!(task.pids().unwrap().len() > 8, "the children live on");
     });
 }
 

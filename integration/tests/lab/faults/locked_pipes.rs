@@ -53,6 +53,21 @@ fn a_locked_output_holds_up_no_call_and_loses_nothing() {
 }
 
 #[test]
+fn a_killed_shims_task_is_cleaned_up_although_it_keeps_its_output_locked() {
+    lab::test(|node| {
+        let (events, task) =
+            (node.events(), node.launch(Spec::new(&["payload", "lock-stdout", "silently"])));
+        let (pid, shim) = (task.pid(), task.shim_pid());
+        task.streams.stdout.wait_for("waiting");
+        procs::await_helpers(shim, pid);
+        task.kill(SIGTERM).unwrap();
+        await_splice(pid);
+        procs::kill(shim, SIGKILL);
+        events.until(task.id(), "exit 137");
+    });
+}
+
+#[test]
 fn an_exec_is_deleted_although_its_child_keeps_the_output_locked() {
     lab::test(|node| {
         let task = node.launch(Spec::idle().host_namespace("pid"));

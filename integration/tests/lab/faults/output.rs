@@ -42,6 +42,16 @@ fn a_reader_that_wakes_after_the_delete_still_gets_every_byte() {
 }
 
 #[test]
+fn a_pipe_that_the_process_has_enlarged_is_passed_on_whole() {
+    lab::test(|node| {
+        let task = node.draft(Spec::new(&["payload", "fill-stdout"])).io(unread()).launch();
+        let mut reader = open_without_reading(&task.streams.stdout);
+        task.wait().and(task.delete()).unwrap();
+        assert_eq!(reader.read_to_end(&mut Vec::new()).unwrap(), 512 << 10);
+    });
+}
+
+#[test]
 fn a_full_log_disk_stops_neither_the_task_nor_later_lines() {
     lab::test(|node| {
         let disk = Mounted::new(node, "-t tmpfs -o size=64k tmpfs");
