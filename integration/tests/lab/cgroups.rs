@@ -70,6 +70,21 @@ fn limits_reach_the_kernel_and_update_changes_only_what_it_names() {
 }
 
 #[test]
+fn a_relative_path_is_taken_in_every_hierarchy() {
+    lab::test(|node| {
+        let spec = Spec::new(&["cat", "/proc/self/cgroup"]).host_namespace("cgroup");
+        let listed = node.output(spec.set("linux.cgroupsPath", "lab/relative"));
+        let v2_is_unmounted = std::env::var("LAB_CGROUPS").is_ok_and(|layout| layout == "v1");
+        let mut mounted =
+            listed.lines().filter(|line| !(v2_is_unmounted && line.starts_with("0:")));
+        assert!(
+            mounted.clone().count() > 0 && mounted.all(|line| line.ends_with("/lab/relative")),
+            "{listed}"
+        );
+    });
+}
+
+#[test]
 fn a_limit_of_one_process_still_lets_init_start() {
     lab::test(|node| {
         let output = node

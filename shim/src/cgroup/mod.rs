@@ -10,12 +10,13 @@ pub mod oom;
 mod systemd;
 mod unit_properties;
 
+use std::cell::LazyCell;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use cgroups_rs::fs::hierarchies;
-use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
+use nix::sys::statfs::{CGROUP_SUPER_MAGIC, CGROUP2_SUPER_MAGIC, statfs};
 use nix::unistd::Pid;
 use runtime_spec::cgroup_path::CgroupPath;
 use runtime_spec::resources::Version;
@@ -62,7 +63,9 @@ impl Cgroup {
         let relative = matches!(path, CgroupPath::Relative(_));
         let mut cgroup = Self { unified: None, v1: Vec::new(), unit };
         let pure_v2 = hierarchies::is_cgroup2_unified_mode();
-        let v1_mounts = if pure_v2 { Vec::new() } else { hierarchies::mountinfo_self() };
+        // Reading the table costs a full node several milliseconds, so it is the last resort.
+        let v1_mounts =
+            LazyCell::new(|| if pure_v2 { Vec::new() } else { hierarchies::mountinfo_self() });
 
         for (controllers, own) in memberships("self")? {
             let directory = |mount: &Path, own: &Path| {
@@ -78,6 +81,9 @@ impl Cgroup {
                     // A cgroup with processes can have no limited children, so use its parent.
                     cgroup.unified = Some(directory(&mount, own.parent().unwrap_or(&own)));
                 }
+            } else if let Some(mount) = usual_mount(&controllers).filter(|_| !relative && !pure_v2)
+            {
+                cgroup.v1.push(directory(&mount, &own));
             } else if let Some(found) = v1_mounts.iter().rfind(|mount| {
                 mount.mount_point.parent() == Some(Path::new(ROOT))
                     && mount.super_opts.iter().any(|option| option == first)
@@ -146,6 +152,13 @@ impl Directory {
     fn has(&self, controller: &str) -> bool {
         self.controllers.split(',').any(|name| name == controller)
     }
+}
+
+/// Where a v1 hierarchy is by convention, if one is there.
+fn usual_mount(controllers: &str) -> Option<PathBuf> {
+    let name = controllers.strip_prefix("name=").unwrap_or(controllers);
+    let mount = Path::new(ROOT).join(name).canonicalize().ok()?;
+    (statfs(&mount).ok()?.filesystem_type() == CGROUP_SUPER_MAGIC).then_some(mount)
 }
 
 /// The controllers and path of each cgroup that a process is in.
