@@ -205,13 +205,10 @@ fn an_init_without_a_pid_namespace_takes_its_daemons_along() {
 #[test]
 fn a_signal_to_all_reaches_every_process() {
     lab::test(|node| {
-        let child = "trap 'echo child; exit' USR1; sleep 1000 & echo ready; wait";
-        let task = node
-            .launch(Spec::shell(&format!("trap 'echo init' USR1; sh -c \"{child}\" & wait; wait")));
-        task.streams.stdout.wait_for("ready");
+        let task = node.launch(Spec::shell("payload witness & exec payload witness"));
+        task.streams.stdout.wait_for("waiting\nwaiting\n");
         task.signal(SIGUSR1 as u32, true).unwrap();
-        let output = task.finish().stdout;
-        assert!(output.contains("child") && output.contains("init"), "{output}");
+        task.streams.stdout.wait_for("got SIGUSR1\ngot SIGUSR1\n");
     });
 }
 

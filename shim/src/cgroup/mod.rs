@@ -158,7 +158,8 @@ impl Directory {
 fn usual_mount(controllers: &str) -> Option<PathBuf> {
     let name = controllers.strip_prefix("name=").unwrap_or(controllers);
     let mount = Path::new(ROOT).join(name).canonicalize().ok()?;
-    (statfs(&mount).ok()?.filesystem_type() == CGROUP_SUPER_MAGIC).then_some(mount)
+    let is_v1 = statfs(&mount).ok()?.filesystem_type() == CGROUP_SUPER_MAGIC;
+    (is_v1 && mount.parent() == Some(Path::new(ROOT))).then_some(mount)
 }
 
 /// The controllers and path of each cgroup that a process is in.

@@ -14,7 +14,7 @@ use ttrpc::asynchronous::transport::Listener;
 use crate::error::Result;
 use crate::sys;
 
-/// Each fork copies the table up to here. It leaves room for about 100 execs at once.
+/// Each fork copies the table up to here. It leaves room for 50 execs at once, or more.
 const LOWEST_SOCKET: RawFd = 1000;
 
 #[derive(Clone, Copy, Default)]

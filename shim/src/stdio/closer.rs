@@ -9,9 +9,8 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use super::relay::RETRY;
+use super::relay::keep_trying;
 use crate::child::Helper;
-use crate::error::Context;
 
 const GATHERING: Duration = Duration::from_millis(250);
 
@@ -27,14 +26,9 @@ pub(super) async fn close_soon(pipe: Rc<File>) {
 }
 
 pub(super) async fn close(pipes: Vec<Rc<File>>) {
-    let helper = loop {
-        let helper = Helper::new(c"shim:close").keep(pipes.iter().map(|pipe| pipe.as_fd()));
-        match helper.spawn(|_, shim| shim.receive::<()>().map(drop)).or_warn("close a pipe") {
-            Some(helper) => break helper,
-            None => sleep(RETRY).await,
-        }
-    };
+    let helper = || Helper::new(c"shim:close").keep(pipes.iter().map(|pipe| pipe.as_fd()));
+    let helper = keep_trying(|| helper().spawn(|_, shim| shim.receive::<()>().map(drop))).await;
     drop(pipes);
-    // It ends with its channel, and by then has the only copies.
+    // It ends with its channel, and so after our copies have gone.
     helper.release();
 }

@@ -10,6 +10,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::SigSet;
 use tokio::sync::Mutex;
@@ -24,8 +25,8 @@ use crate::error::{Context, Result};
 const FIRST_PATIENCE: Duration = Duration::from_millis(25);
 const MOST_PATIENCE: Duration = Duration::from_secs(10);
 /// After a helper that could not be started, or was killed.
-pub(super) const RETRY: Duration = Duration::from_millis(200);
-const DISCARD_PAUSE: Duration = Duration::from_millis(200);
+const RETRY: Duration = Duration::from_millis(200);
+const TURN_LENGTH: Duration = Duration::from_millis(200);
 
 /// Its futures can be dropped at any point without losing a byte.
 pub(super) struct Relay {
@@ -92,9 +93,9 @@ impl Relay {
         while !self.at_end {
             self.await_source().await;
             if self.look_for_input() {
-                let _turn = TURN.lock().await;
-                self.finish(pending).await;
-                sleep(DISCARD_PAUSE).await;
+                // A turn ends on time, even if its pipe is locked.
+                let turn = TURN.lock().await;
+                tokio::join!(self.finish(pending), sleep(TURN_LENGTH).map(|()| drop(turn)));
             }
         }
     }
@@ -117,11 +118,8 @@ impl Relay {
 
     /// The one at work, or a new one if there is input.
     async fn helper_for_input(&mut self) -> Option<&Child> {
-        while self.helper.is_none() && self.look_for_input() {
-            self.helper = self.spawn_helper().or_warn("start a relay");
-            if self.helper.is_none() {
-                sleep(RETRY).await;
-            }
+        if self.helper.is_none() && self.look_for_input() {
+            self.helper = Some(keep_trying(|| self.spawn_helper()).await);
         }
         self.helper.as_ref()
     }
@@ -165,5 +163,17 @@ impl Relay {
             Stop::Idle | Stop::Finished => {}
         }
         stop
+    }
+}
+
+/// A node that is out of processes must cost a stream only time.
+pub(super) async fn keep_trying(spawn: impl Fn() -> nix::Result<Child>) -> Child {
+    let mut spawned = spawn().or_warn("a stream has to wait for its helper");
+    loop {
+        if let Some(helper) = spawned {
+            return helper;
+        }
+        sleep(RETRY).await;
+        spawned = spawn().ok();
     }
 }

@@ -66,17 +66,19 @@ impl Forked {
         unsafe { libc::_exit(code) }
     }
 
-    /// Closes everything but the standard streams and `keep`.
+    /// Closes everything but the standard streams and `keep`. The highest go first, as the shim's
+    /// sockets are there, and closing a pipe can block.
     pub fn close_all_except(&self, keep: &[BorrowedFd]) -> nix::Result<()> {
-        let mut keep: Vec<_> = keep.iter().map(|fd| fd.as_raw_fd() as u32).collect();
+        let mut keep: Vec<_> =
+            keep.iter().map(|fd| fd.as_raw_fd().max(2) as u32).chain([2]).collect();
         keep.sort_unstable();
-        let mut first = 3;
-        for kept in keep.into_iter().chain([u32::MAX]) {
-            if kept > first {
+        let mut last = u32::MAX;
+        for kept in keep.into_iter().rev() {
+            if kept < last {
                 // SAFETY: see `Forked`: the owners of these descriptors never run again.
-                check(unsafe { libc::syscall(libc::SYS_close_range, first, kept - 1, 0) })?;
+                check(unsafe { libc::syscall(libc::SYS_close_range, kept + 1, last, 0) })?;
             }
-            first = first.max(kept.saturating_add(1));
+            last = kept - 1;
         }
         Ok(())
     }

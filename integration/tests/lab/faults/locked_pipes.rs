@@ -4,7 +4,7 @@ use std::fs;
 
 use lab::streams::Io;
 use lab::task::{Process, Task};
-use lab::{Spec, procs, wait_for, wait_until};
+use lab::{Spec, procs, shell, wait_for, wait_until};
 use nix::sys::signal::{SIGCONT, SIGKILL, SIGSTOP, SIGTERM};
 
 use super::assert_queries_answer;
@@ -99,6 +99,24 @@ fn a_locked_input_holds_up_no_call_whether_it_is_written_or_closed() {
             assert_queries_answer(&task);
             assert_eq!(task.wait().unwrap(), 137);
         }
+    });
+}
+
+#[test]
+fn output_waits_out_a_shortage_of_processes() {
+    lab::test(|node| {
+        let task = node.launch(Spec::new(&["payload", "witness"]));
+        task.streams.stdout.wait_for("waiting");
+        let shim = task.shim_pid();
+        procs::await_helpers(shim, task.pid());
+        let full = task.cgroup("pids").with_file_name("full");
+        shell(&format!("mkdir {full:?}; cd {full:?}; echo 1 >pids.max; echo {shim} >cgroup.procs"));
+        task.kill(SIGTERM).unwrap();
+        node.wait_for_log("a stream has to wait");
+        fs::write(full.join("pids.max"), "max").unwrap();
+        task.streams.stdout.wait_for("got SIGTERM");
+        drop(task);
+        wait_until("the cgroup is empty", || fs::remove_dir(&full).is_ok());
     });
 }
 
