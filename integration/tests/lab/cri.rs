@@ -15,12 +15,11 @@ fn a_pod_runs_logs_execs_and_stops() {
         let pod = pod.unwrap();
         let server = pod.run("trap 'exit 143' TERM; echo served >/tmp/index.html; httpd -p 80 -h /tmp; hostname; sleep 1000 & wait");
         server.wait_for_log("pod-name");
-        let client = pod.run("wget -qO- http://127.0.0.1/; grep Seccomp: /proc/self/status");
-        client.wait_for_log("Seccomp");
-        assert_eq!(
-            (client.exited().exit_code, client.log().as_str()),
-            (0, "served\nSeccomp:\t2\n")
+        let client = pod.run(
+            "wget -qO- http://127.0.0.1/; grep Seccomp: /proc/self/status; exec payload pause",
         );
+        client.wait_for_log("waiting");
+        assert_eq!(client.log(), "served\nSeccomp:\t2\nwaiting\n");
 
         let probe = server.exec(&["sh", "-c", "echo out; echo err >&2; exit 2"], 0).unwrap();
         assert_eq!(probe, Output { status: 2, stdout: "out\n".into(), stderr: "err\n".into() });
@@ -84,14 +83,17 @@ fn a_handler_works_with_an_options_table_and_under_the_runc_type() {
                 .try_pod(handler, |config| namespaces(config).set_pid(api::NamespaceMode::Pod))
                 .unwrap();
             let container = pod.run_with(
-                &["sh", "-c", "cat /proc/1/comm; payload report | grep keyring"],
+                &[
+                    "sh",
+                    "-c",
+                    "cat /proc/1/comm; payload report | grep keyring; exec payload pause",
+                ],
                 |config| {
                     // The default profile hides keyrings.
                     lab::cri::security(config).seccomp = None;
                 },
             );
-            assert_eq!(container.exited().exit_code, 0);
-            container.wait_for_log("keyring");
+            container.wait_for_log("waiting");
             assert!(container.log().starts_with("payload\n"), "{}", container.log());
             // containerd 1.6 does not pass the table on.
             let has_no_new_keyring = handler == "rust-options" && node.version() != "1.6";

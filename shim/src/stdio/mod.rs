@@ -69,6 +69,8 @@ struct Input {
 /// The relays of a live process.
 pub struct Io {
     phase: watch::Sender<Phase>,
+    /// Each stream of output holds a receiver until it has been passed on.
+    flowing: watch::Sender<()>,
     input_writer: RefCell<Option<OwnedFd>>,
     console: Weak<File>,
     logger: RefCell<Option<Logger>>,
@@ -124,14 +126,22 @@ impl Prepared {
         }
         let (weak_console, is_terminal) =
             (console.as_ref().map(Rc::downgrade).unwrap_or_default(), console.is_some());
+        let (flowing, _) = watch::channel(());
         for (from, sink) in [(console.or(stdout?), out_sink), (stderr?, err_sink)] {
             if let Some(from) = from {
-                let relaying = relay_output(from.clone(), sink, phase.subscribe(), is_terminal);
+                let relaying = relay_output(
+                    from.clone(),
+                    sink,
+                    phase.subscribe(),
+                    flowing.subscribe(),
+                    is_terminal,
+                );
                 spawn_local(relaying.then(|()| closer::close_soon(from)));
             }
         }
         Ok(Io {
             phase,
+            flowing,
             input_writer: input_writer.into(),
             console: weak_console,
             logger: self.logger.into(),
@@ -152,6 +162,10 @@ impl Io {
 
     pub fn process_ended(&self) {
         end(&self.phase);
+    }
+
+    pub async fn output_passed_on(&self) {
+        self.flowing.closed().await;
     }
 
     /// Hands over what can be handed over without waiting for a reader, and stops the logger.
@@ -204,6 +218,7 @@ async fn relay_output(
     from: Rc<File>,
     sink: Option<Sink>,
     phase: watch::Receiver<Phase>,
+    flowing: watch::Receiver<()>,
     is_terminal: bool,
 ) {
     let mut relay = Relay::new(from, sink.as_ref().map(Sink::end));
@@ -218,6 +233,7 @@ async fn relay_output(
     }
     relay.finish(&deleted).await;
     relay.disconnect();
+    drop(flowing);
     if let Some(sink) = sink {
         sink.close(deleted()).await;
     }

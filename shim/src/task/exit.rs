@@ -17,6 +17,8 @@ use crate::error::Context;
 const EXEC_PATIENCE: Duration = Duration::from_secs(3);
 /// How long it waits for containerd to take an OOM event.
 const OOM_PATIENCE: Duration = Duration::from_secs(1);
+/// How long it waits for the last output. containerd 1.6 stops reading once it knows of the exit.
+const OUTPUT_PATIENCE: Duration = Duration::from_millis(250);
 
 impl Task {
     pub(super) async fn supervise(
@@ -54,6 +56,7 @@ impl Task {
             self.kill_cgroup();
         }
         self.finish_execs().await;
+        let _ = timeout(OUTPUT_PATIENCE, self.init.output_passed_on()).await;
         if saw_oom {
             // CRI learns of the exit from Wait and of its reason from the event.
             self.host.events.flush(OOM_PATIENCE).await;

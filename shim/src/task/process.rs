@@ -145,6 +145,12 @@ impl Process {
         self.io.get().iter().for_each(|io| io.process_ended());
     }
 
+    pub(super) async fn output_passed_on(&self) {
+        if let Some(io) = self.io.get() {
+            io.output_passed_on().await;
+        }
+    }
+
     /// True from its fork until it is reaped, which is earlier than [`Stage::Stopped`].
     pub fn is_alive(&self) -> bool {
         self.require_alive().is_ok()

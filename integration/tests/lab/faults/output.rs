@@ -3,11 +3,12 @@
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
+use std::time::{Duration, Instant};
 
 use lab::faults::Mounted;
-use lab::streams::Io;
+use lab::streams::{Io, Streams};
 use lab::{Spec, ask, procs, wait_until};
-use nix::sys::signal::SIGKILL;
+use nix::sys::signal::{SIGCONT, SIGKILL, SIGSTOP, SIGTERM};
 
 fn unread() -> Io {
     Io { unread: true, ..Io::default() }
@@ -38,6 +39,38 @@ fn a_reader_that_wakes_after_the_delete_still_gets_every_byte() {
         let mut reader = open_without_reading(&task.streams.stdout);
         task.wait().and(task.delete()).unwrap();
         assert_eq!(reader.read_to_end(&mut Vec::new()).unwrap(), 120_000);
+    });
+}
+
+#[test]
+fn an_exit_is_told_after_the_last_output_unless_that_takes_long() {
+    lab::test(|node| {
+        for _ in 0..10 {
+            let mut bundle = node.write_bundle(node.draft(Spec::shell("payload pause; echo last")));
+            let streams = Streams::new(node, unread());
+            [_, bundle.request.stdout, _] = streams.names();
+            let (shim, mut reader) =
+                (bundle.start_shim(b""), open_without_reading(&streams.stdout));
+            let (init, pid) = (shim.launch(&bundle), shim.pid());
+            let mut seen = Vec::new();
+            let mut has = |text: &str| {
+                let _ = reader.read_to_end(&mut seen);
+                seen.ends_with(text.as_bytes())
+            };
+            wait_until("it waits", || has("waiting\n"));
+            procs::await_helpers(pid, init);
+
+            // The shim then learns of both at once.
+            procs::kill(pid, SIGSTOP);
+            procs::kill(procs::all().iter().find(|it| it.ppid == init).unwrap().pid, SIGTERM);
+            super::await_end(init);
+            let start = Instant::now();
+            procs::kill(pid, SIGCONT);
+            ask!(shim, "Wait", WaitRequest { id: &bundle.id }).unwrap();
+            assert!(has("last\n") || start.elapsed() >= Duration::from_millis(250));
+            ask!(shim, "Delete", DeleteRequest { id: &bundle.id }).unwrap();
+            ask!(shim, "Shutdown", ShutdownRequest {}).unwrap();
+        }
     });
 }
 

@@ -59,7 +59,7 @@ fn assert_runs_a_pod(node: &Node, handler: &str) {
     node.restart_containerd(SIGTERM);
     node.await_cri();
     let pod = node.try_pod(handler, |_| {}).unwrap();
-    pod.run("echo hello").wait_for_log("hello");
+    pod.run("echo hello; exec payload pause").wait_for_log("hello");
     let (status, said) = outcome(&mut node.ctl(&["uninstall"]));
     assert!(status == 1 && said.contains("shim(s) are alive"), "{said}");
     drop(pod);
