@@ -64,8 +64,7 @@ impl Cgroup {
         let mut cgroup = Self { unified: None, v1: Vec::new(), unit };
         let pure_v2 = hierarchies::is_cgroup2_unified_mode();
         // Reading the table costs a full node several milliseconds, so it is the last resort.
-        let v1_mounts =
-            LazyCell::new(|| if pure_v2 { Vec::new() } else { hierarchies::mountinfo_self() });
+        let v1_mounts = LazyCell::new(hierarchies::mountinfo_self);
 
         for (controllers, own) in memberships("self")? {
             let directory = |mount: &Path, own: &Path| {
@@ -81,8 +80,9 @@ impl Cgroup {
                     // A cgroup with processes can have no limited children, so use its parent.
                     cgroup.unified = Some(directory(&mount, own.parent().unwrap_or(&own)));
                 }
-            } else if let Some(mount) = usual_mount(&controllers).filter(|_| !relative && !pure_v2)
-            {
+            } else if pure_v2 {
+                continue;
+            } else if !relative && let Some(mount) = usual_mount(&controllers) {
                 cgroup.v1.push(directory(&mount, &own));
             } else if let Some(found) = v1_mounts.iter().rfind(|mount| {
                 mount.mount_point.parent() == Some(Path::new(ROOT))

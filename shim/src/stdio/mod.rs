@@ -1,7 +1,8 @@
 //! A process's input and output, between it and wherever the client wants them.
 //!
 //! The process only ever gets pipes or a terminal of its own, and the shim relays. So a reader that
-//! leaves never causes SIGPIPE, and a child that lingers never holds back the end of the output.
+//! leaves never causes SIGPIPE, and a child that lingers holds back the end of the output
+//! only while it keeps the pipe [locked](relay).
 
 mod closer;
 mod loggers;
@@ -117,15 +118,15 @@ impl Prepared {
         let [stdin, stdout, stderr] = self.ours.map(|end| end.map(non_blocking).transpose());
         let [out_sink, err_sink] = self.sinks;
 
+        let is_terminal = console.is_some();
         let mut input_writer = None;
         if let Some((input, to)) = self.input.zip(console.clone().or(stdin?)) {
             let relay = Relay::new(non_blocking(input.fifo)?, Some(to.clone()));
-            let relaying = relay_input(relay, phase.clone(), console.is_some());
+            let relaying = relay_input(relay, phase.clone(), is_terminal);
             spawn_local(relaying.then(|()| closer::close(vec![to])));
             input_writer = Some(input.writer);
         }
-        let (weak_console, is_terminal) =
-            (console.as_ref().map(Rc::downgrade).unwrap_or_default(), console.is_some());
+        let weak_console = console.as_ref().map(Rc::downgrade).unwrap_or_default();
         let (flowing, _) = watch::channel(());
         for (from, sink) in [(console.or(stdout?), out_sink), (stderr?, err_sink)] {
             if let Some(from) = from {

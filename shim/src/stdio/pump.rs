@@ -86,7 +86,7 @@ impl Pump<'_> {
     }
 
     /// Grows the destination by all that is still to come, so that no reader need be waited for.
-    /// Returns how much of that the source can hold.
+    /// Returns how much more may be read from the source.
     fn make_room(&self) -> usize {
         let waiting = self.has_input().then(|| sys::io::bytes_waiting(self.from).unwrap_or(0));
         let most = waiting.map_or(0, |count| count.max(TERMINAL_CAPACITY));
@@ -107,13 +107,12 @@ impl Pump<'_> {
     fn wait(&self, fd: BorrowedFd, event: PollFlags, limit: Option<Duration>) -> Result<Woken> {
         let limit = limit.and_then(|limit| limit.try_into().ok()).unwrap_or(PollTimeout::NONE);
         let mut fds = [PollFd::new(self.orders.as_fd(), PollFlags::POLLIN), PollFd::new(fd, event)];
-        Ok(match poll(&mut fds, limit) {
-            Ok(0) => Woken::TimedOut,
-            Ok(_) if fds[0].any() == Some(true) => {
+        Ok(match poll(&mut fds, limit)? {
+            0 => Woken::TimedOut,
+            _ if fds[0].any() == Some(true) => {
                 self.orders.await_signal().map(|()| Woken::Ordered)?
             }
-            Ok(_) => Woken::Ready,
-            Err(errno) => return Err(errno.into()),
+            _ => Woken::Ready,
         })
     }
 }

@@ -126,6 +126,9 @@ impl Relay {
 
     /// Also notes the source's end.
     fn look_for_input(&mut self) -> bool {
+        if self.at_end {
+            return false;
+        }
         let events = || {
             let mut fds = [PollFd::new(self.from.as_fd(), PollFlags::POLLIN)];
             poll(&mut fds, PollTimeout::ZERO).ok().and(fds[0].revents())
@@ -133,8 +136,8 @@ impl Relay {
         // The kernel looks for input first, so only a second look sees all that came before the end.
         let has_ended = events().is_some_and(|events| events.contains(PollFlags::POLLHUP));
         let has_input = events().is_none_or(|events| events.contains(PollFlags::POLLIN));
-        self.at_end |= has_ended && !has_input;
-        has_input && !self.at_end
+        self.at_end = has_ended && !has_input;
+        has_input
     }
 
     fn spawn_helper(&self) -> nix::Result<Child> {
