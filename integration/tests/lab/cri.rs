@@ -20,6 +20,8 @@ fn a_pod_runs_logs_execs_and_stops() {
         );
         client.wait_for_log("waiting");
         assert_eq!(client.log(), "served\nSeccomp:\t2\nwaiting\n");
+        client.stop(60).unwrap();
+        assert_eq!(client.exited().exit_code, 0);
 
         let probe = server.exec(&["sh", "-c", "echo out; echo err >&2; exit 2"], 0).unwrap();
         assert_eq!(probe, Output { status: 2, stdout: "out\n".into(), stderr: "err\n".into() });
@@ -86,7 +88,7 @@ fn a_handler_works_with_an_options_table_and_under_the_runc_type() {
                 &[
                     "sh",
                     "-c",
-                    "cat /proc/1/comm; payload report | grep keyring; exec payload pause",
+                    "cat /proc/1/comm; payload report | grep keyring && exec payload pause",
                 ],
                 |config| {
                     // The default profile hides keyrings.
@@ -94,6 +96,8 @@ fn a_handler_works_with_an_options_table_and_under_the_runc_type() {
                 },
             );
             container.wait_for_log("waiting");
+            container.stop(60).unwrap();
+            assert_eq!(container.exited().exit_code, 0);
             assert!(container.log().starts_with("payload\n"), "{}", container.log());
             // containerd 1.6 does not pass the table on.
             let has_no_new_keyring = handler == "rust-options" && node.version() != "1.6";

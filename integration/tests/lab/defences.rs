@@ -99,11 +99,9 @@ fn cve_2021_30465_no_mount_lands_outside_while_its_target_is_swapped() {
             .mount("tmpfs", "/data/real/target", "")
             .mount("tmpfs", "/data/real/new", "");
         while_swapping(&real, &link, || {
-            let mut started = 0;
-            wait_until("enough have started", || {
-                started += u32::from(node.draft(spec.clone()).create().is_ok());
-                started == 10
-            });
+            let starts = || node.draft(spec.clone()).create().is_ok();
+            (0..30).for_each(|_| _ = starts());
+            wait_until("one starts", starts);
         });
         assert_eq!(
             shell(&format!("ls {canary:?}; grep {canary:?}/ /proc/mounts || true")),

@@ -58,7 +58,7 @@ fn an_exec_returns_although_its_child_lives_on_and_holds_the_output() {
         let count = || container.output("wc -l </tmp/count").trim().parse::<u32>().unwrap();
         let first = count();
         wait_until("the child writes on", || count() > first + 20);
-        wait_until("the first child lives", || container.output("pidof sleep | wc -w") == "1\n");
+        assert_eq!(container.output("pidof sleep | wc -w"), "1\n");
     });
 }
 

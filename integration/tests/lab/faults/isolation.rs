@@ -114,10 +114,13 @@ fn output_sent_to_a_terminal_does_not_make_it_the_shims() {
         let task = node.draft(spec).io(Io { uri: Some(path), ..Io::default() }).launch();
         nix::unistd::read(&master, &mut [0; 4]).unwrap();
         let shim = task.shim_pid();
-        let family = procs::all().into_iter().filter(|stat| stat.pid == shim || stat.ppid == shim);
-        let terminals: Vec<_> = family.map(|stat| stat.tty_nr).collect();
-        // The shim, init and the process that writes; a helper may be on its way out.
-        assert!(terminals.len() >= 3 && terminals.iter().all(|it| *it == 0), "{terminals:?}");
+        // Helpers come and go beside them.
+        lab::wait_until("the shim, init and the logger are seen", || {
+            let mut family = procs::all();
+            family.retain(|stat| stat.pid == shim || stat.ppid == shim);
+            assert!(family.iter().all(|stat| stat.tty_nr == 0), "{family:?}");
+            family.iter().filter(|stat| stat.comm != "shim:relay").count() == 3
+        });
         drop(master);
         node.wait_for_log("dropping output");
         assert_eq!((task.status(), task.shim_pid()), (Status::Running, shim));

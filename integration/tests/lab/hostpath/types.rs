@@ -1,5 +1,6 @@
 //! Types, from rules and from the annotation.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::symlink;
 
@@ -46,15 +47,18 @@ fn a_source_that_is_swapped_is_never_mounted_as_the_wrong_type() {
         node.configure(rule(&file, "File"));
         let kinds =
             ["regular empty file", "was replaced after", "expected a file, found a directory"];
-        let mut counts = [0; 3];
+        let attempt = || {
+            let outcome = match node.draft(showing(&file)).create() {
+                Ok(task) => task.start().map(|_| task.finish().stdout).unwrap(),
+                Err(error) => error.message().to_owned(),
+            };
+            kinds.into_iter().find(|kind| outcome.contains(kind)).expect(&outcome)
+        };
         while_swapping(&file, &top.join("directory"), || {
-            wait_until("each outcome has been seen often", || {
-                let outcome = match node.draft(showing(&file)).create() {
-                    Ok(task) => task.start().map(|_| task.finish().stdout).unwrap(),
-                    Err(error) => error.message().to_owned(),
-                };
-                counts[kinds.iter().position(|kind| outcome.contains(kind)).expect(&outcome)] += 1;
-                counts.iter().all(|count| *count >= 5)
+            let mut seen: BTreeSet<_> = (0..100).map(|_| attempt()).collect();
+            wait_until("each outcome has been seen", || {
+                seen.insert(attempt());
+                seen.len() == kinds.len()
             });
         });
     });

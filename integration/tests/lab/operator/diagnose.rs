@@ -135,7 +135,10 @@ fn a_leftover_is_shown_with_its_wait_channel_and_swept_once_it_can_be() {
         procs::kill(sweeper, SIGKILL);
         wait_until("the sweeper is dead", || !procs::is_alive(sweeper));
         drop(dead);
-        wait_until("it is swept", || outcome(&mut node.ctl(&["sweep"])).1.contains("removed"));
+        wait_until("it is swept", || {
+            let (status, said) = outcome(&mut node.ctl(&["sweep"]));
+            status == 0 && said.contains("removed")
+        });
         assert!(!task.cgroup("pids").exists());
     });
 }
