@@ -160,11 +160,14 @@ async fn delete(
     })
 }
 
-async fn exec(shim: &Shim, request: api::ExecProcessRequest, _: &Caller) -> Result<Empty> {
+async fn exec(shim: &Shim, request: api::ExecProcessRequest, caller: &Caller) -> Result<Empty> {
     let api::ExecProcessRequest { id, exec_id, terminal, stdin, stdout, stderr, spec, .. } =
         request;
     let targets = Targets { stdin, stdout, stderr, terminal };
-    shim.host.task(&id)?.add_exec(exec_id, targets, spec.unwrap_or_default().value).map(empty)
+    shim.host
+        .task(&id)?
+        .add_exec(exec_id, targets, spec.unwrap_or_default().value, caller)
+        .map(empty)
 }
 
 async fn pids(shim: &Shim, request: api::PidsRequest, _: &Caller) -> Result<api::PidsResponse> {
@@ -221,6 +224,7 @@ async fn connect(
     request: api::ConnectRequest,
     _: &Caller,
 ) -> Result<api::ConnectResponse> {
+    crate::crash::point("pid-asked");
     Ok(api::ConnectResponse {
         shim_pid: std::process::id(),
         task_pid: pid_number(shim.host.task(&request.id).ok().and_then(|task| task.init.pid())),

@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -56,7 +57,11 @@ async fn answer(shim: Rc<Shim>, Call { request, caller, reply }: Call) {
 impl MethodHandler for Handler {
     async fn handler(&self, _: TtrpcContext, request: Request) -> ttrpc::Result<Response> {
         let ((_present, presence), (reply, answer)) = (watch::channel(()), oneshot::channel());
-        let _ = self.0.send(Box::new(Call { request, caller: Caller(presence), reply }));
+        let limit = request.timeout_nano.try_into().ok().filter(|nanos| *nanos > 0);
+        let deadline =
+            limit.and_then(|nanos| Instant::now().checked_add(Duration::from_nanos(nanos)));
+        let _ =
+            self.0.send(Box::new(Call { request, caller: Caller { presence, deadline }, reply }));
         let (status, payload) = match answer.await.map_err(|_| ttrpc::Error::LocalClosed)? {
             Ok(payload) => (get_status(Code::OK, ""), payload),
             Err(error) => (get_status(code(error.kind), error), Vec::new()),

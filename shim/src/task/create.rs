@@ -46,6 +46,7 @@ pub(super) struct Traits {
     pub has_own_pid_namespace: bool,
     pub has_start_hooks: bool,
     pub has_poststart_hooks: bool,
+    pub is_from_cri: bool,
 }
 
 impl Task {
@@ -67,7 +68,7 @@ impl Task {
         if created.is_err() && file.owner() == Some(host.identity) {
             teardown::in_helper(&file, teardown::DELETE_LIMIT).await;
         }
-        created
+        created.inspect(|task| task.remove_unless_started(String::new(), task.init.clone(), caller))
     }
 
     async fn build(
@@ -104,6 +105,7 @@ impl Task {
             traits,
             execs: Default::default(),
             paused: Default::default(),
+            is_silenced: Default::default(),
             doomed: Default::default(),
             changing: Default::default(),
         });
@@ -188,6 +190,7 @@ fn in_builder(
         has_own_pid_namespace: plan.namespaces.creates(Namespace::Pid),
         has_start_hooks: !plan.hooks.start_container.is_empty(),
         has_poststart_hooks: !plan.hooks.poststart.is_empty(),
+        is_from_cri: name("container-type").is_some(),
     };
     parked.hand_over(shim, (Record { poststop: None, ..record }, traits))
 }

@@ -28,6 +28,7 @@ impl Task {
         exec_id: String,
         targets: Targets,
         spec: Vec<u8>,
+        caller: &Caller,
     ) -> Result<()> {
         runtime_spec::check_id("exec id", &exec_id)?;
         // An exit event with the task's own id means init.
@@ -37,6 +38,7 @@ impl Task {
         self.require_open_to_execs()?;
         let (task, exec) = (self.clone(), Process::new(targets, spec));
         self.execs.borrow_mut().insert(exec_id.clone(), exec.clone());
+        self.remove_unless_started(exec_id.clone(), exec.clone(), caller);
         self.publish(Event::ExecAdded { exec_id });
         // Once the reply is out, the builder can plan while the client gets round to Start.
         spawn_local(async move {

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
 use tokio::sync::watch;
@@ -28,12 +29,19 @@ pub struct Host {
 }
 
 /// Tells a call that nobody waits for its answer any more.
-pub struct Caller(pub watch::Receiver<()>);
+pub struct Caller {
+    pub presence: watch::Receiver<()>,
+    pub deadline: Option<Instant>,
+}
 
 impl Caller {
+    pub fn time_left(&self) -> Option<Duration> {
+        self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
+    }
+
     /// Gives up `work`, and so kills its helper, once the caller has gone.
     pub async fn while_waiting<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let mut presence = self.0.clone();
+        let mut presence = self.presence.clone();
         tokio::select! {
             biased;
             Err(_) = presence.changed() => Err(Error::failed("the caller gave up")),
@@ -92,10 +100,11 @@ impl Host {
         if self.tasks.borrow().contains_key(&id) || self.being_created.borrow().contains_key(&id) {
             return Err(Error::new(Kind::Exists, format_args!("task {id} already exists")));
         }
-        let (wanted, deleter) = watch::channel(());
+        let (wanted, presence) = watch::channel(());
+        let deleter = Caller { presence, deadline: None };
         self.being_created.borrow_mut().insert(id.clone(), Some(wanted));
         self.announce_change();
-        let created = Task::create(self, request, [caller, &Caller(deleter)]).await;
+        let created = Task::create(self, request, [caller, &deleter]).await;
         self.being_created.borrow_mut().remove(&id);
         self.tasks.borrow_mut().extend(created.iter().map(|task| (id.clone(), task.clone())));
         self.announce_change();

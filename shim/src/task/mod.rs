@@ -12,6 +12,7 @@ pub mod reaper;
 pub mod record;
 pub mod stuck;
 pub mod teardown;
+mod unclaimed;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -47,6 +48,8 @@ pub struct Task {
     traits: create::Traits,
     execs: RefCell<BTreeMap<String, Rc<Process>>>,
     paused: Cell<bool>,
+    /// It publishes no more events.
+    is_silenced: Cell<bool>,
     /// Whether SIGKILL has been asked for.
     doomed: watch::Sender<bool>,
     /// Held by the calls that change the task as a whole. No query and no Kill waits for it.
@@ -263,7 +266,9 @@ impl Task {
     }
 
     fn publish(&self, event: Event) {
-        self.host.events.push(&self.record.id, event);
+        if !self.is_silenced.get() {
+            self.host.events.push(&self.record.id, event);
+        }
     }
 
     /// containerd gives up on a shim that it cannot reach, has its task torn down, and may use the

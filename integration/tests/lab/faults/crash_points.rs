@@ -10,7 +10,7 @@ use lab::task::Result;
 use lab::{Node, Spec, program, shell};
 use nix::sys::signal::SIGKILL;
 
-const TRIGGERS: &str = "/run/containerd-shim-crash";
+use super::CRASH_TRIGGERS;
 
 /// Read from the source, so that a new point is tested too.
 fn points() -> BTreeSet<String> {
@@ -33,14 +33,14 @@ fn whole_life(node: &Node, id: &str, before_exec: impl Fn()) -> Result<u32> {
 fn wherever_the_shim_dies_nothing_is_left_and_the_id_is_free() {
     lab::test(|node| {
         node.install_shim(&program("debug-shim"));
-        fs::create_dir_all(TRIGGERS).unwrap();
+        fs::create_dir_all(CRASH_TRIGGERS).unwrap();
         let (before, points) = (Inventory::take(node), points());
         assert!(points.len() > 20, "{points:?}");
         // Init and execs pass the same points of a launch.
         let in_exec =
             points.iter().filter(|name| name.starts_with("launch-")).map(|name| (name, true));
         for (name, is_in_exec) in points.iter().map(|name| (name, false)).chain(in_exec) {
-            let trigger = Path::new(TRIGGERS).join(name);
+            let trigger = Path::new(CRASH_TRIGGERS).join(name);
             let arm = |now: bool| {
                 if now {
                     fs::write(&trigger, "").unwrap();

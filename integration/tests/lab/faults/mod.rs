@@ -9,10 +9,13 @@ mod output;
 mod restarts;
 mod stuck;
 mod teardown;
+mod unclaimed;
 
 use lab::task::{Status, Task};
 use lab::{procs, wait_until};
 use nix::sys::signal::SIGKILL;
+
+const CRASH_TRIGGERS: &str = "/run/containerd-shim-crash";
 
 #[track_caller]
 fn await_end(pid: i32) {
