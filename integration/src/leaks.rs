@@ -77,13 +77,25 @@ impl Inventory {
 
     #[track_caller]
     pub fn assert_only_added(&self, node: &Node, is_expected: impl Fn(&String) -> bool) {
-        let start = Instant::now();
-        while let Some(added) =
-            Some(self.added(node)).filter(|added| !added.iter().all(&is_expected))
-        {
-            assert!(start.elapsed() < PATIENCE, "left behind: {added:#?}");
-            sleep(Duration::from_millis(20));
-        }
+        await_none(|| self.added(node).into_iter().filter(|item| !is_expected(item)).collect());
+    }
+
+    /// Calls `clear` for as long as anything is left.
+    #[track_caller]
+    pub fn assert_cleared_by(&self, node: &Node, clear: impl Fn()) {
+        await_none(|| {
+            clear();
+            self.added(node)
+        });
+    }
+}
+
+#[track_caller]
+fn await_none(left: impl Fn() -> Vec<String>) {
+    let start = Instant::now();
+    while let Some(left) = Some(left()).filter(|left| !left.is_empty()) {
+        assert!(start.elapsed() < PATIENCE, "left behind: {left:#?}");
+        sleep(Duration::from_millis(20));
     }
 }
 

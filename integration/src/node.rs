@@ -277,7 +277,10 @@ impl Drop for Node {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let log = self.log();
-            let notable: Vec<_> = log.lines().filter(|line| !line.contains("level=info")).collect();
+            let mut notable: Vec<_> =
+                log.lines().filter(|line| !line.contains("level=info")).collect();
+            // A call that is tried again and again would crowd out its cause.
+            notable.dedup_by_key(|line| line.split_once(" level=").map_or(*line, |parts| parts.1));
             eprintln!(
                 "containerd's log ends:\n{}",
                 notable[notable.len().saturating_sub(15)..].join("\n")

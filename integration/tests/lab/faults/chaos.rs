@@ -1,6 +1,6 @@
 //! Pods and execs churn while shims and containerd are killed and calls are cancelled.
 //!
-//! LAB_SEED chooses the faults, though not their timing, and LAB_PODS the length of the run.
+//! LAB_SEED seeds the dice, though timing still makes runs differ. LAB_PODS sets a run's length.
 
 use std::collections::BTreeSet;
 use std::sync::Mutex;
@@ -10,6 +10,7 @@ use std::{env, thread};
 
 use lab::cri::api::ContainerState;
 use lab::events::Events;
+use lab::leaks::Inventory;
 use lab::streams::Io;
 use lab::task::{Result, Task};
 use lab::{Node, Spec, cancel_after, procs, wait_for, wait_until};
@@ -17,6 +18,8 @@ use nix::sys::signal::{SIGHUP, SIGKILL, SIGTERM};
 
 const WORKERS: u64 = 3;
 const EXECS_PER_POD: u64 = 14;
+/// The heap settles at the most it has held, about 100 kB above a shim that never lost containerd.
+const SETTLING_KILOBYTES: u64 = 128;
 
 struct Run<'a> {
     node: &'a Node,
@@ -52,7 +55,9 @@ impl Run<'_> {
         call: impl FnOnce() -> Result<T>,
     ) -> Option<T> {
         if dice.below(25) == 0 {
-            return cancel_after(Duration::from_micros(dice.below(15_000)), call).ok();
+            // On several scales, to reach every stage of a call on a machine of any speed.
+            let scale = 8_000 << dice.below(5);
+            return cancel_after(Duration::from_micros(dice.below(scale)), call).ok();
         }
         let epoch = wait_for("containerd is back", || {
             Some(self.epoch.load(Relaxed)).filter(|n| n % 2 == 0)
@@ -162,6 +167,14 @@ impl Run<'_> {
         self.epoch.fetch_add(1, Relaxed);
     }
 
+    /// Once the bystander's shim has no event left to deliver, and so is connected again.
+    fn await_delivery(&self) {
+        let exec = self.bystander.exec("true");
+        let exit = format!("exit {} 0", exec.exec_id);
+        exec.finish().success();
+        self.events.lock().unwrap().last().unwrap().until(self.bystander.id(), &exit);
+    }
+
     /// A subscriber misses what comes before it, but what it gets is in order, and comes once.
     fn check_events(&self) {
         let killed = self.shims_killed.lock().unwrap();
@@ -199,6 +212,7 @@ fn every_exit_is_true_and_no_bystander_is_harmed() {
         node.await_cri();
         let bystander = node.launch(Spec::new(&["payload", "witness"]));
         let (init, shim) = (bystander.pid(), bystander.shim_pid());
+        let before = Inventory::take(node);
         let run = Run {
             node,
             bystander,
@@ -216,8 +230,11 @@ fn every_exit_is_true_and_no_bystander_is_harmed() {
             thread::scope(|scope| {
                 (0..WORKERS).for_each(|worker| drop(scope.spawn(move || work(worker))))
             });
-            wait_until("every pod is removed", || node.pods().unwrap().is_empty());
-            run.bystander.output("true");
+            // Listing pods removes them. One whose creation was cancelled can turn up late.
+            let has_no_pods = || node.pods().unwrap().is_empty();
+            before.assert_cleared_by(node, || _ = has_no_pods());
+            wait_until("every pod is removed", has_no_pods);
+            run.await_delivery();
             let descriptors = procs::settled_fd_count(shim, init);
             (procs::anonymous_kilobytes(shim), descriptors)
         };
@@ -240,6 +257,6 @@ fn every_exit_is_true_and_no_bystander_is_harmed() {
             last.1
         ));
         assert!(exits > pods / 3 && execs > pods * EXECS_PER_POD / 3);
-        assert!(last.1 == warm.1 && last.0 <= warm.0 * 5 / 4, "the shim has grown");
+        assert!(last.1 == warm.1 && last.0 <= warm.0 + SETTLING_KILOBYTES, "the shim has grown");
     });
 }
