@@ -5,6 +5,7 @@ use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
+use std::time::Duration;
 
 use containerd_shim_protos::api;
 use protobuf::Message;
@@ -41,6 +42,8 @@ pub struct Shim {
     client: ttrpc::Client,
     pub address: String,
     pub service: &'static str,
+    /// For each call.
+    pub limit: Duration,
 }
 
 impl Node {
@@ -108,7 +111,12 @@ impl Bundle<'_> {
 impl Shim {
     pub fn connect(address: &str) -> Self {
         let client = ttrpc::Client::connect(address).unwrap();
-        Self { client, address: address.to_owned(), service: "containerd.task.v2.Task" }
+        Self {
+            client,
+            address: address.to_owned(),
+            service: "containerd.task.v2.Task",
+            limit: PATIENCE,
+        }
     }
 
     pub fn call<R: Message>(&self, method: &str, message: &impl Message) -> Result<R> {
@@ -116,7 +124,7 @@ impl Shim {
             service: self.service.into(),
             method: method.into(),
             payload: message.write_to_bytes().unwrap(),
-            timeout_nano: PATIENCE.as_nanos() as i64,
+            timeout_nano: self.limit.as_nanos() as i64,
             ..Default::default()
         };
         match self.client.request(request) {

@@ -62,7 +62,7 @@ fn serve(flags: Flags) -> Result<()> {
     std::env::set_current_dir("/")?;
     let events = std::env::var("TTRPC_ADDRESS").ok().filter(|address| !address.is_empty());
     let events = events.map(|address| PathBuf::from(address.trim_start_matches("unix://")));
-    service::run(listener, flags.namespace, events)
+    service::run(listener, flags.namespace, flags.id, events)
 }
 
 fn read_input() -> Result<Vec<u8>> {

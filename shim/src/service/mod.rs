@@ -35,6 +35,7 @@ struct Shim {
 pub fn run(
     listener: UnixListener,
     namespace: String,
+    id: String,
     events_address: Option<PathBuf>,
 ) -> Result<()> {
     nix::sys::prctl::set_child_subreaper(true)?;
@@ -43,7 +44,7 @@ pub fn run(
         .enable_all()
         .max_io_events_per_tick(64)
         .build_local(LocalOptions::default())?;
-    let result = runtime.block_on(serve(listener, namespace, events_address));
+    let result = runtime.block_on(serve(listener, namespace, id, events_address));
     // Dropping it would kill the helpers that its tasks hold, loggers among them.
     std::mem::forget(runtime);
     result
@@ -52,10 +53,11 @@ pub fn run(
 async fn serve(
     listener: UnixListener,
     namespace: String,
+    id: String,
     events_address: Option<PathBuf>,
 ) -> Result<()> {
     let socket = Socket::of(&listener)?;
-    let host = Host::new(namespace, socket.path.clone())?;
+    let host = Host::new(namespace, id, socket.path.clone())?;
     let (listener, clients) = connections::accept(listener)?;
     let shim = Rc::new(Shim { host: host.clone(), lifetime: Lifetime::new(socket, clients) });
 

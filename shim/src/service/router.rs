@@ -57,9 +57,11 @@ async fn answer(shim: Rc<Shim>, Call { request, caller, reply }: Call) {
 impl MethodHandler for Handler {
     async fn handler(&self, _: TtrpcContext, request: Request) -> ttrpc::Result<Response> {
         let ((_present, presence), (reply, answer)) = (watch::channel(()), oneshot::channel());
-        let limit = request.timeout_nano.try_into().ok().filter(|nanos| *nanos > 0);
-        let deadline =
-            limit.and_then(|nanos| Instant::now().checked_add(Duration::from_nanos(nanos)));
+        let deadline = match request.timeout_nano {
+            0 => None,
+            // It is negative if it had passed when the call was sent.
+            nanos => Instant::now().checked_add(Duration::from_nanos(nanos.max(0).unsigned_abs())),
+        };
         let _ =
             self.0.send(Box::new(Call { request, caller: Caller { presence, deadline }, reply }));
         let (status, payload) = match answer.await.map_err(|_| ttrpc::Error::LocalClosed)? {

@@ -68,7 +68,7 @@ impl Task {
         if created.is_err() && file.owner() == Some(host.identity) {
             teardown::in_helper(&file, teardown::DELETE_LIMIT).await;
         }
-        created.inspect(|task| task.remove_unless_started(String::new(), task.init.clone(), caller))
+        created.inspect(|task| task.remove_unless_started(caller))
     }
 
     async fn build(

@@ -38,7 +38,7 @@ impl Task {
         self.require_open_to_execs()?;
         let (task, exec) = (self.clone(), Process::new(targets, spec));
         self.execs.borrow_mut().insert(exec_id.clone(), exec.clone());
-        self.remove_unless_started(exec_id.clone(), exec.clone(), caller);
+        self.remove_exec_unless_started(exec_id.clone(), exec.clone(), caller);
         self.publish(Event::ExecAdded { exec_id });
         // Once the reply is out, the builder can plan while the client gets round to Start.
         spawn_local(async move {

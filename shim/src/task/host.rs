@@ -18,6 +18,8 @@ use crate::sys;
 
 pub struct Host {
     pub namespace: String,
+    /// The task that the shim was started for.
+    pub first_id: String,
     pub socket: PathBuf,
     pub identity: Identity,
     pub reaper: Reaper,
@@ -51,9 +53,10 @@ impl Caller {
 }
 
 impl Host {
-    pub fn new(namespace: String, socket: PathBuf) -> Result<Rc<Self>> {
+    pub fn new(namespace: String, first_id: String, socket: PathBuf) -> Result<Rc<Self>> {
         Ok(Rc::new(Self {
             namespace,
+            first_id,
             socket,
             identity: Identity::of(Pid::this())?,
             reaper: Reaper::default(),
@@ -66,6 +69,11 @@ impl Host {
 
     pub fn task(&self, id: &str) -> Result<Rc<Task>> {
         self.tasks.borrow().get(id).cloned().ok_or_else(no_such_task)
+    }
+
+    /// This very task, and not a later one with its id.
+    pub(super) fn has(&self, task: &Rc<Task>) -> bool {
+        self.tasks.borrow().get(&task.record.id).is_some_and(|hosted| Rc::ptr_eq(hosted, task))
     }
 
     pub fn tasks(&self) -> Vec<Rc<Task>> {
@@ -119,7 +127,7 @@ impl Host {
         let task = self.task(id)?;
         let _changing = task.changing.lock().await;
         // Another Delete may have been first.
-        if !Rc::ptr_eq(&self.task(id)?, &task) {
+        if !self.has(&task) {
             return Err(no_such_task());
         }
         let exit = task.delete().await?;

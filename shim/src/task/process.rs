@@ -96,6 +96,10 @@ impl Process {
         }
     }
 
+    pub(super) fn was_never_released(&self) -> bool {
+        self.parked.borrow().is_some()
+    }
+
     pub fn stage(&self) -> Stage {
         *self.stage.borrow()
     }

@@ -8,48 +8,66 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::task::spawn_local;
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::Task;
 use super::host::Caller;
 use super::process::{Process, Stage};
 use crate::error::Context;
 
-/// For a call without a deadline. It is the longest that kubelet sets.
+/// For a call without a deadline. It is the longest that kubelet sets by default.
 const USUAL_LIMIT: Duration = Duration::from_secs(240);
 /// Lets CRI clear up what it does know of.
 const GRACE: Duration = Duration::from_secs(5);
 
 impl Task {
-    /// Init, for an empty `exec_id`. Other clients may take as long as they like.
-    pub(super) fn remove_unless_started(
-        self: &Rc<Self>,
-        exec_id: String,
-        process: Rc<Process>,
-        caller: &Caller,
-    ) {
-        if !self.traits.is_from_cri {
-            return;
-        }
-        let (task, limit) = (self.clone(), caller.time_left().unwrap_or(USUAL_LIMIT) + GRACE);
+    pub(super) fn remove_unless_started(self: &Rc<Self>, caller: &Caller) {
+        let Some(deadline) = self.start_deadline(caller) else { return };
+        let task = self.clone();
         spawn_local(async move {
-            let _ = timeout(limit, process.taken_up()).await;
-            if process.stage() == Stage::Created {
-                Box::pin(task.remove_unclaimed(&exec_id)).await;
+            let _ = timeout_at(deadline, task.init.taken_up()).await;
+            // It may only have been killed, as kubelet does to all in a pod that it is removing.
+            if task.init.was_never_released() {
+                sleep_until(deadline).await;
+                Box::pin(task.remove_unclaimed()).await;
             }
         });
     }
 
-    async fn remove_unclaimed(&self, exec_id: &str) {
+    pub(super) fn remove_exec_unless_started(
+        self: &Rc<Self>,
+        exec_id: String,
+        exec: Rc<Process>,
+        caller: &Caller,
+    ) {
+        let Some(deadline) = self.start_deadline(caller) else { return };
+        let task = self.clone();
+        spawn_local(async move {
+            let _ = timeout_at(deadline, exec.taken_up()).await;
+            if exec.stage() == Stage::Created {
+                Box::pin(task.delete_exec(&exec_id)).await.or_warn("remove an unstarted exec");
+            }
+        });
+    }
+
+    /// Other clients' tasks have none.
+    fn start_deadline(&self, caller: &Caller) -> Option<Instant> {
+        let limit = caller.time_left().unwrap_or(USUAL_LIMIT) + GRACE;
+        Instant::now().checked_add(limit).filter(|_| self.traits.is_from_cri)
+    }
+
+    async fn remove_unclaimed(self: &Rc<Self>) {
         let id = &self.record.id;
-        if exec_id.is_empty() {
-            log::warn!("{id}: CRI has not started this task by its deadline, so it is removed");
-            // containerd still lists it, and so tells of its end when the shim leaves.
-            self.is_silenced.set(true);
-            self.kill_everything();
-            self.host.delete(id).await.or_warn("remove it");
-        } else {
-            self.delete_exec(exec_id).await.or_warn("remove an exec that was never started");
+        if !self.host.has(self) {
+            return;
+        }
+        log::warn!("{id}: CRI has not started this task by its deadline, so it is removed");
+        // When a shim leaves, containerd tells of the end of the task that it started it for.
+        self.is_silenced.set(*id == self.host.first_id);
+        self.kill_everything();
+        self.init.stopped().await;
+        while self.host.has(self) && self.host.delete(id).await.or_warn("remove it").is_none() {
+            sleep(GRACE).await;
         }
     }
 }
