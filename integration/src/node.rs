@@ -18,7 +18,7 @@ use nix::unistd::Pid;
 use tokio::runtime::Runtime;
 use tonic::transport::Channel;
 
-use crate::{PATIENCE, config, image, run, wait_for, wait_until};
+use crate::{PATIENCE, Value, config, image, run, wait_for, wait_until};
 
 pub const RUNTIME: &str = "io.containerd.rust.v2";
 pub const STOCK_RUNTIME: &str = "io.containerd.runc.v2";
@@ -213,6 +213,13 @@ impl Node {
             command.arg("--containerd-config").arg(self.config_file());
         }
         command
+    }
+
+    /// The rows of `rust-shimctl ps`.
+    #[track_caller]
+    pub fn listed_tasks(&self) -> Vec<Value> {
+        let listed: Value = run(&mut self.ctl(&["ps", "--json"])).parse().unwrap();
+        listed["tasks"].as_array().unwrap().clone()
     }
 
     /// Makes [`crate::IMAGE`] available to `ctr` and CRI.

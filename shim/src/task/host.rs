@@ -4,10 +4,10 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
 use tokio::sync::watch;
+use tokio::time::Instant;
 
 use super::events::Queue;
 use super::reaper::Reaper;
@@ -37,10 +37,6 @@ pub struct Caller {
 }
 
 impl Caller {
-    pub fn time_left(&self) -> Option<Duration> {
-        self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
-    }
-
     /// Gives up `work`, and so kills its helper, once the caller has gone.
     pub async fn while_waiting<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let mut presence = self.presence.clone();

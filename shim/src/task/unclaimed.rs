@@ -52,8 +52,10 @@ impl Task {
 
     /// Other clients' tasks have none.
     fn start_deadline(&self, caller: &Caller) -> Option<Instant> {
-        let limit = caller.time_left().unwrap_or(USUAL_LIMIT) + GRACE;
-        Instant::now().checked_add(limit).filter(|_| self.traits.is_from_cri)
+        if !self.traits.is_from_cri {
+            return None;
+        }
+        caller.deadline.unwrap_or_else(|| Instant::now() + USUAL_LIMIT).checked_add(GRACE)
     }
 
     async fn remove_unclaimed(self: &Rc<Self>) {

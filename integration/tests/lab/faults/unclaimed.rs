@@ -85,8 +85,7 @@ fn a_lost_task_is_removed_although_it_was_killed_first() {
     lab::test(|node| {
         let pod = node.pod();
         let (shim, id) = give_up_on_a_container(&pod, node);
-        let listed: lab::Value = lab::run(&mut node.ctl(&["ps", "--json"])).parse().unwrap();
-        let task = listed["tasks"].as_array().unwrap().iter().find(|task| task["id"] == id);
+        let task = node.listed_tasks().into_iter().find(|task| task["id"] == id);
         procs::kill(task.unwrap()["pid"].as_i64().unwrap() as i32, SIGKILL);
         procs::kill(shim, SIGCONT);
         await_end(shim);

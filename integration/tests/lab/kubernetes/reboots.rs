@@ -1,16 +1,10 @@
 //! The node goes down, and the control plane, which would be elsewhere, stays.
 
 use lab::cluster::{self, Cluster};
-use lab::{Value, procs, run, wait_until};
+use lab::{Value, procs, wait_until};
 use nix::sys::signal::SIGTERM;
 
 use super::{by_class, controller, first_status};
-
-fn tasks(cluster: &Cluster) -> Vec<Value> {
-    let listed: Value =
-        serde_json::from_str(&run(&mut cluster.node.ctl(&["ps", "--json"]))).unwrap();
-    listed["tasks"].as_array().unwrap().clone()
-}
 
 /// As kubelet's graceful shutdown does. A container that got no SIGTERM would end with 137.
 fn stop_pods(cluster: &Cluster) {
@@ -28,7 +22,7 @@ fn terminate_everything(cluster: &Cluster) {
         let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), SIGTERM);
     }
     wait_until("nothing delays the reboot", || cluster.node_processes().is_empty());
-    let agent = tasks(cluster).into_iter().find(|task| task["container"] == "main");
+    let agent = cluster.node.listed_tasks().into_iter().find(|task| task["container"] == "main");
     assert_eq!(agent.unwrap()["exit_status"], 143);
 }
 
@@ -47,7 +41,8 @@ fn a_daemon_set_returns_after_each_of_ten_reboots() {
             };
             let pods =
                 cluster.await_object("pods -l app=agent", &format!("is in life {count}"), is_back);
-            let states: Vec<_> = tasks(cluster).iter().map(|task| task["state"].clone()).collect();
+            let states: Vec<_> =
+                cluster.node.listed_tasks().iter().map(|task| task["state"].clone()).collect();
             assert_eq!(states, ["running"; 2]);
             first_status(&pods["items"][0])["lastState"]["terminated"]["exitCode"].clone()
         };

@@ -9,14 +9,7 @@ use nix::sys::signal::{SIGCONT, SIGKILL, SIGSTOP};
 use super::{json, outcome};
 
 fn row(node: &Node, id: &str) -> Value {
-    let listed = json(&mut node.ctl(&["ps"]));
-    listed["tasks"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .find(|task| task["id"] == id)
-        .cloned()
-        .unwrap_or_default()
+    node.listed_tasks().into_iter().find(|task| task["id"] == id).unwrap_or_default()
 }
 
 #[track_caller]
