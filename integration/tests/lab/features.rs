@@ -115,6 +115,8 @@ fn the_shim_takes_its_cgroup_and_an_oom_score_just_above_containerds() {
         fs::create_dir(home).unwrap();
         let task = draft().launch();
         let shim = task.shim_pid();
+        // Its output brings a relay.
+        task.streams.stdout.wait_for("waiting");
         procs::await_helpers(shim, task.pid());
         assert_eq!(shell(&format!("cat {home}/cgroup.procs")), format!("{shim}\n"));
         let score =
