@@ -44,6 +44,15 @@ fn start_replies_with_a_plain_address_that_serves_both_versions() {
 }
 
 #[test]
+fn ctr_finds_a_shim_by_its_tasks_id() {
+    lab::test(|node| {
+        let task = node.launch(Spec::idle());
+        let state = lab::run(node.ctr().args(["shim", "--id", task.id(), "state"]));
+        assert_eq!(state.parse::<Value>().unwrap()["pid"], task.pid());
+    });
+}
+
+#[test]
 fn start_takes_the_parameters_of_containerd_2_3() {
     lab::test(|node| {
         let (bundle, sockets) = (node.write_bundle(node.draft(Spec::idle())), "/run/other-sockets");

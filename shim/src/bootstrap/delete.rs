@@ -22,7 +22,7 @@ pub(super) fn run(flags: &Flags) -> Result<()> {
     let bundle =
         flags.bundle.clone().map_or_else(std::env::current_dir, Ok).context("find the bundle")?;
     let file = RecordFile::of(&bundle, &flags.id);
-    let socket = file.load()?.map_or_else(|| socket_of(&bundle, &flags.id), |record| record.socket);
+    let socket = file.load()?.map_or_else(|| socket_of(&bundle, flags), |record| record.socket);
     // This waits for a dying shim, so the record is read after its last word.
     let shim_is_dead = socket::is_abandoned(&socket);
     let record = file.load()?;
@@ -61,9 +61,9 @@ pub(super) fn run(flags: &Flags) -> Result<()> {
     Ok(output.write_all(&reply.write_to_bytes()?)?)
 }
 
-fn socket_of(bundle: &Path, id: &str) -> PathBuf {
+fn socket_of(bundle: &Path, flags: &Flags) -> PathBuf {
     let address = fs::read_to_string(bundle.join("address")).unwrap_or_default();
-    address.strip_prefix("unix://").map_or_else(|| socket::path_in(None, bundle, id), PathBuf::from)
+    address.strip_prefix("unix://").map_or_else(|| socket::path_in(None, flags), PathBuf::from)
 }
 
 /// Side by side, so that one stuck task does not use up the time of the rest.

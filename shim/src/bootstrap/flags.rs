@@ -21,7 +21,7 @@ pub(super) struct Flags {
     pub command: Command,
     pub namespace: String,
     pub id: String,
-    /// containerd's own socket. It is passed on so that `ps` shows whose shim this is.
+    /// containerd's own socket. It goes into the name of ours, and shows in `ps`.
     pub address: String,
     pub bundle: Option<PathBuf>,
     pub debug: bool,

@@ -1,7 +1,8 @@
-//! The shim's socket. Its name follows from the task, so the `delete` command can find it.
+//! The shim's socket.
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
@@ -10,6 +11,7 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr};
 
+use super::flags::Flags;
 use crate::child::readable_within;
 use crate::error::{Context, Error, Result, Tolerate};
 use crate::names;
@@ -19,8 +21,11 @@ pub struct Socket {
     inode: u64,
 }
 
-pub(super) fn path_in(directory: Option<&str>, bundle: &Path, id: &str) -> PathBuf {
-    Path::new(directory.unwrap_or(names::SOCKETS)).join(names::task_key(bundle, id))
+/// Named by containerd's convention, because tools such as `ctr shim` work the name out.
+pub(super) fn path_in(directory: Option<&str>, flags: &Flags) -> PathBuf {
+    let task = Path::new(&flags.address).join(&flags.namespace).join(&flags.id);
+    let task: PathBuf = task.components().collect();
+    Path::new(directory.unwrap_or(names::SOCKETS)).join(names::digest(task.as_os_str().as_bytes()))
 }
 
 /// Replaces any socket of that name: its shim has no task, and ends by itself.
