@@ -18,6 +18,8 @@ use crate::error::{Context, Result, fail};
 use crate::sys::pidfd;
 
 const ROUND: Duration = Duration::from_millis(500);
+/// Nobody waits for a sweeper, and a step that is merely slow would miss a short deadline every time.
+const TEARDOWN_LIMIT: Duration = Duration::from_secs(60);
 
 /// After a teardown, in case it has left its record. This does not block.
 pub fn keep(file: &RecordFile) {
@@ -78,7 +80,7 @@ fn try_again(file: &RecordFile, record: &Record) -> Result<()> {
         }
         stuck::abandon(record)?;
     }
-    teardown::run(file, record, Instant::now() + teardown::COMMAND_LIMIT);
+    teardown::run(file, record, Instant::now() + TEARDOWN_LIMIT);
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! Stopping and removing finishes and leaves nothing, whatever the container has been up to.
 
 use std::fs::{self, File};
+use std::process::Command;
 use std::thread;
 
 use lab::cri::{self, api};
@@ -233,5 +234,20 @@ fn a_shim_that_is_killed_while_its_builder_is_stopped_leaves_nothing() {
             procs::kill(procs::shim_of(&id).unwrap(), SIGKILL);
             create.join().unwrap();
         });
+    });
+}
+
+#[test]
+fn an_unmount_that_is_too_slow_for_delete_is_finished_afterwards() {
+    lab::test(|node| {
+        let task = node.launch(Spec::idle());
+        let shim = task.shim_pid();
+        let mut strace = Command::new("strace");
+        strace.args(["-qfo", "/dev/null", "-e", "inject=umount2:delay_enter=4s", "-p"]);
+        let mut strace = strace.arg(shim.to_string()).spawn().unwrap();
+        wait_until("it is traced", || procs::status(shim, "TracerPid") != "0");
+        assert_eq!(task.kill(SIGKILL).and(task.wait()).and(task.delete()).unwrap(), 137);
+        node.wait_for_log("shim:unmount did not finish");
+        wait_until("the sweeper has ended", || strace.try_wait().unwrap().is_some());
     });
 }
