@@ -1,7 +1,7 @@
 //! The shim's socket.
 
 use std::fs::{self, DirBuilder, Permissions};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::UnixListener;
@@ -28,7 +28,18 @@ pub(super) fn path_in(directory: Option<&str>, flags: &Flags) -> PathBuf {
     Path::new(directory.unwrap_or(names::SOCKETS)).join(names::digest(task.as_os_str().as_bytes()))
 }
 
-/// Replaces any socket of that name: its shim has no task, and ends by itself.
+/// The conventional name, unless a shim answers there: that may be a stock one with a group of tasks.
+pub(super) fn choose(directory: Option<&str>, flags: &Flags, bundle: &Path) -> PathBuf {
+    let conventional = path_in(directory, flags);
+    match connect(&conventional) {
+        Ok(_) | Err(Errno::EAGAIN) => {
+            conventional.with_file_name(names::task_key(bundle, &flags.id))
+        }
+        Err(_) => conventional,
+    }
+}
+
+/// Replaces any socket of that name: its shim is dead, or has no task and ends by itself.
 pub(super) fn listen(path: &Path) -> Result<UnixListener> {
     let listen = || {
         DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path))?;
@@ -41,16 +52,17 @@ pub(super) fn listen(path: &Path) -> Result<UnixListener> {
 
 /// Whether the socket is there with no shim behind it. A stopped shim still counts as one.
 pub fn is_abandoned(path: &Path) -> bool {
-    let connect = || {
-        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
-        let probe = socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
-        socket::connect(probe.as_raw_fd(), &UnixAddr::new(path)?).map(|()| probe)
-    };
     // A dying shim may have closed containerd's connection and not yet its listener.
-    if let Ok(probe) = connect() {
+    if let Ok(probe) = connect(path) {
         let _ = readable_within(probe.as_fd(), Duration::from_millis(500));
     }
-    connect().is_err_and(|errno| errno == Errno::ECONNREFUSED)
+    connect(path).is_err_and(|errno| errno == Errno::ECONNREFUSED)
+}
+
+fn connect(path: &Path) -> nix::Result<OwnedFd> {
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    let probe = socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
+    socket::connect(probe.as_raw_fd(), &UnixAddr::new(path)?).map(|()| probe)
 }
 
 impl Socket {

@@ -50,7 +50,7 @@ pub(super) fn run(flags: &Flags, input: &[u8]) -> Result<String> {
 
     RecordFile::leftovers().iter().for_each(leftover::resume);
 
-    let path = socket::path_in(parameters.socket_directory.as_deref(), flags);
+    let path = socket::choose(parameters.socket_directory.as_deref(), flags, &bundle);
     // The plain form is the one that every containerd takes, and gets each task its own `delete`.
     let address = format!("unix://{}", path.display());
     fs::write("address", &address).context("write the bundle's address file")?;

@@ -18,7 +18,7 @@ use crate::error::{Context, Result, fail};
 use crate::sys::pidfd;
 
 const ROUND: Duration = Duration::from_millis(500);
-/// Nobody waits for a sweeper, and a step that is merely slow would miss a short deadline every time.
+/// Long, because a step that is merely slow would miss a short deadline every time.
 const TEARDOWN_LIMIT: Duration = Duration::from_secs(60);
 
 /// After a teardown, in case it has left its record. This does not block.

@@ -98,7 +98,7 @@ impl Case {
     }
 }
 
-fn with_runc(body: impl FnOnce(&Node)) {
+pub fn with_runc(body: impl FnOnce(&Node)) {
     lab::test(|node| match node.runc() {
         Some(_) => body(node),
         None => lab::cannot_run("it needs runc 1.4, which micromamba fetches"),

@@ -1,12 +1,15 @@
 //! A shim's death, or a hang-up, reaches nobody else.
 
+use std::fs;
+
 use lab::direct::Shim;
 use lab::streams::{self, Io};
 use lab::task::{Status, Task};
-use lab::{Spec, ask, procs};
+use lab::{Spec, ask, json, procs};
 use nix::sys::signal::{SIGHUP, SIGINT, SIGKILL, SIGPIPE, SIGSTOP, SIGTERM, SIGUSR1};
 
 use super::await_end;
+use crate::differential::with_runc;
 
 fn witness() -> Spec {
     Spec::new(&["payload", "witness"])
@@ -124,6 +127,25 @@ fn output_sent_to_a_terminal_does_not_make_it_the_shims() {
         drop(master);
         node.wait_for_log("dropping output");
         assert_eq!((task.status(), task.shim_pid()), (Status::Running, shim));
+    });
+}
+
+#[test]
+fn a_task_named_like_a_stock_shims_group_leaves_that_shim_its_socket() {
+    with_runc(|node| {
+        let ours = node.draft(witness());
+        let group = json!({ "io.containerd.runc.v2.group": ours.id });
+        let stock = node.draft(witness().set("annotations", group)).stock().launch();
+        let stock_socket =
+            fs::read_dir("/run/containerd/s").unwrap().next().unwrap().unwrap().path();
+        let tasks = [stock, ours.launch()];
+        tasks.iter().for_each(|task| task.streams.stdout.wait_for("waiting"));
+        let pids = tasks.each_ref().map(|task| task.pid());
+        node.restart_containerd(SIGTERM);
+        tasks.iter().zip(pids).for_each(|(task, pid)| assert_unharmed(task, pid));
+        drop(tasks);
+        // containerd 2.1's own shim leaves a group's socket behind.
+        let _ = fs::remove_file(stock_socket);
     });
 }
 
