@@ -2,10 +2,11 @@
 
 use std::fs;
 
-use lab::cri::{self, Pod};
+use lab::cri;
 use lab::leaks::Inventory;
-use lab::{Node, RUNTIME, Setup, procs};
-use nix::sys::signal::SIGKILL;
+use lab::procs::Role;
+use lab::static_pods::MkdirWatch;
+use lab::{Node, RUNTIME, Setup, json, procs};
 
 fn main() {
     let node = Node::start(Setup::from_env());
@@ -31,18 +32,21 @@ fn main() {
     );
 
     step("Each task has a shim of its own");
-    let shims = procs::all().into_iter().filter(|process| process.comm == "containerd-shim");
+    let shims = procs::all().into_iter().filter(|process| process.comm == "shim:keep");
     shims.for_each(|shim| show_tree(shim.pid));
 
-    step("Killing web's shim with SIGKILL");
+    step("Killing each process of a counting container's shim with SIGKILL");
     let [web, sidecar] = &containers;
-    procs::kill(procs::shim_of(&web.id).unwrap(), SIGKILL);
+    count_through_kills(&pod.run("n=0; while usleep 20000; do n=$((n+1)); echo $n; done"));
+
+    step("Killing both processes of web's shim at once");
+    procs::kill_shim(procs::shim_of(&web.id).unwrap());
     web.exited();
     println!("    web has ended, and is cleaned up.");
     print!("    {}", sidecar.output("echo sidecar carries on, still as $(cat /proc/1/comm)"));
 
-    step("A container whose hostPath file has not been written yet");
-    missing_file(&node, &pod);
+    step("A static pod whose hostPath file has not been written yet");
+    missing_file(&node);
 
     step("Removing the pod");
     pod.remove().unwrap();
@@ -50,23 +54,45 @@ fn main() {
     println!("    No process, mount, cgroup, socket or record is left.");
 }
 
-fn missing_file(node: &Node, pod: &Pod) {
-    let (secrets, script) = (node.scratch().join("secrets"), "cat /kubeconfig");
-    let path = secrets.join("kubeconfig");
-    let create =
-        || pod.create(&["sh", "-c", script], |config| cri::mount(config, &path, "/kubeconfig"));
-    node.configure("[hostpath]\nwait = '0s'");
-    let early = create().unwrap();
-    println!("    Has containerd made a directory there? {}", path.is_dir());
-    let refusal = early.start().unwrap_err();
-    println!("    The shim says: {}", refusal.message().split_once("create failed: ").unwrap().1);
-    println!("    Is it, or its parent, still there? {}", secrets.exists());
+fn count_through_kills(counter: &lab::cri::Container) {
+    let count = || -> Vec<usize> {
+        counter.log().lines().filter_map(|line| line.rsplit(' ').next()?.parse().ok()).collect()
+    };
+    let (pid, mut shown) = (counter.pid(), 0);
+    for victim in [Some(Role::Server), Some(Role::Keeper), None] {
+        lab::wait_until("it counts on", || count().len() >= shown + 5);
+        let numbers = count();
+        assert!(numbers.iter().copied().eq(1..=numbers.len()) && counter.pid() == pid);
+        println!("    pid {pid} counts {:?}", &numbers[shown..]);
+        shown = numbers.len();
+        if let Some(role) = victim {
+            procs::kill_one(&counter.id, role);
+            println!("    The {} is killed.", format!("{role:?}").to_lowercase());
+        }
+    }
+}
 
-    fs::create_dir(secrets).and_then(|()| fs::write(&path, "the real file\n")).unwrap();
-    let retry = create().unwrap();
-    retry.start().unwrap();
-    retry.wait_for_log("\n");
-    print!("    Once the node has written it, the next attempt reads: {}", retry.log());
+fn missing_file(node: &Node) {
+    let (home, top) = (node.scratch(), node.scratch());
+    let (path, watch) = (top.join("kubeconfig"), MkdirWatch::new(&top));
+    let spec = json!({
+        "containers": [{"volumeMounts": [{"name": "config", "mountPath": "/kubeconfig"}]}],
+        "volumes": [{"name": "config", "hostPath": {"path": path}}],
+    });
+    let manifest = json!({"kind": "Pod", "metadata": {"name": "manager"}, "spec": spec});
+    fs::write(home.join("manager.json"), manifest.to_string()).unwrap();
+    fs::write(home.join("kubelet.yaml"), "staticPodPath: manager.json").unwrap();
+    node.configure(format!("[hostpath]\nkubelet_config = {:?}", home.join("kubelet.yaml")));
+
+    let refusal = node.try_static_pod("file", "manager-node1").err().unwrap();
+    println!("    The shim says: {}", refusal.message().split_once("create failed: ").unwrap().1);
+    fs::write(&path, "the real file\n").unwrap();
+    let pod = node.try_static_pod("file", "manager-node1").unwrap();
+    let reader =
+        pod.run_with(&["cat", "/kubeconfig"], |config| cri::mount(config, &path, "/kubeconfig"));
+    reader.wait_for_log("\n");
+    print!("    Once the node has written it, the next attempt reads: {}", reader.log());
+    println!("    Directories made there meanwhile, as a watch saw them: {}", watch.made().len());
 }
 
 fn step(title: &str) {

@@ -1,6 +1,5 @@
 //! containerd's configuration for a node whose files all lie in one directory.
 
-use std::env;
 use std::path::Path;
 
 use crate::{IMAGE, Node, RUNTIME, STOCK_RUNTIME};
@@ -19,7 +18,7 @@ impl Node {
 fn plain(home: &Path, version: u32) -> [String; 2] {
     let home = home.display();
     // CRI would load a profile into the kernel, which only the guest may have changed.
-    let no_apparmor = env::var("LAB_ISOLATED").as_deref() != Ok("guest");
+    let no_apparmor = !crate::is_guest();
     let (opt, cri) = match version {
         1 => ("opt", "cri"),
         2 => ("io.containerd.internal.v1.opt", "io.containerd.grpc.v1.cri"),

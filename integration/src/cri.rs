@@ -49,6 +49,31 @@ impl Node {
         });
     }
 
+    /// What kubelet is told that a handler can do.
+    pub fn handler_features(&self, name: &str) -> api::RuntimeHandlerFeatures {
+        let mut handlers =
+            call!(self, status, StatusRequest {}).unwrap().runtime_handlers.into_iter();
+        handlers.find(|it| it.name == name).and_then(|it| it.features).unwrap_or_default()
+    }
+
+    /// What kubelet is told to use.
+    pub fn cgroup_driver(&self) -> api::CgroupDriver {
+        call!(self, runtime_config, RuntimeConfigRequest {}).unwrap().linux.unwrap().cgroup_driver()
+    }
+
+    /// A pod with `hostUsers: false`, and its map of ids.
+    #[track_caller]
+    pub fn mapped_pod(&self, handler: &str) -> (Pod<'_>, Vec<api::IdMapping>) {
+        let map = vec![api::IdMapping { host_id: 200_000, container_id: 0, length: 65536 }];
+        let mode = api::NamespaceMode::Pod.into();
+        let users = api::UserNamespace { mode, uids: map.clone(), gids: map.clone() };
+        let pod = self.try_pod(handler, |config| {
+            namespaces(config).network = mode;
+            namespaces(config).userns_options = Some(users);
+        });
+        (pod.unwrap(), map)
+    }
+
     /// The containers that run, whoever has made them.
     pub fn running_containers(&self) -> Vec<Container<'_>> {
         let listed = call!(self, list_containers, ListContainersRequest {}).unwrap().containers;
@@ -68,6 +93,14 @@ impl Node {
     pub fn pod(&self) -> Pod<'_> {
         self.await_cri();
         self.try_pod("rust", |_| {}).unwrap()
+    }
+
+    /// The sandbox of a static pod. `source` is `file` or `http`, and `name` ends in the node's.
+    pub fn try_static_pod(&self, source: &str, name: &str) -> Result<Pod<'_>> {
+        self.try_pod("rust", |config| {
+            config.annotations.insert("kubernetes.io/config.source".into(), source.into());
+            config.metadata.get_or_insert_default().name = name.into();
+        })
     }
 
     /// Call [`Self::await_cri`] first.

@@ -113,6 +113,10 @@ impl Mounted {
     /// ext4 on a loop device, and its image.
     pub fn disk(node: &Node) -> (Self, PathBuf) {
         let image = node.scratch().join("disk");
+        if crate::is_guest() {
+            // No udev runs there, to load it on demand.
+            shell("PATH=$PATH:/usr/sbin modprobe loop");
+        }
         shell(&format!("PATH=$PATH:/usr/sbin; mkfs.ext4 -q {image:?} 8M"));
         (Self::new(node, &format!("-o loop {image:?}")), image)
     }
@@ -121,6 +125,60 @@ impl Mounted {
 impl Drop for Mounted {
     fn drop(&mut self) {
         umount2(&self.0, MntFlags::MNT_DETACH).unwrap();
+    }
+}
+
+/// While this lives, a process can have only so many more processes or descriptors.
+pub enum Shortage {
+    /// The cgroup with the limit, and the one that its processes go back to.
+    Processes(PathBuf, PathBuf),
+    /// The process, and its limit before.
+    Descriptors(i32, String),
+}
+
+impl Shortage {
+    pub fn of_processes(pid: i32, spare: usize) -> Self {
+        let top = ["/sys/fs/cgroup/pids", "/sys/fs/cgroup"]
+            .map(Path::new)
+            .into_iter()
+            .find(|it| it.exists());
+        let listed = std::fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default();
+        let own = [":pids:/", "0::/"]
+            .iter()
+            .find_map(|mark| Some(listed.split_once(mark)?.1.lines().next().unwrap_or("")));
+        let (full, home) =
+            (top.unwrap().join(format!("full-{pid}")), top.unwrap().join(own.unwrap_or("")));
+        shell(&format!(
+            "mkdir {full:?}; cd {full:?}; echo {} >pids.max; echo {pid} >cgroup.procs || true",
+            1 + spare
+        ));
+        Self::Processes(full, home)
+    }
+
+    pub fn of_descriptors(pid: i32, spare: usize) -> Self {
+        let before = shell(&format!("prlimit --pid {pid} --nofile --noheadings -o SOFT || true"));
+        // The limit is on a descriptor's number.
+        let is_free = |number: &usize| !Path::new(&format!("/proc/{pid}/fd/{number}")).is_symlink();
+        let limit = (3..).filter(is_free).nth(spare).unwrap();
+        shell(&format!("prlimit --pid {pid} --nofile={limit}: || true"));
+        Self::Descriptors(pid, before.trim().to_owned())
+    }
+}
+
+impl Drop for Shortage {
+    /// The process may have ended.
+    fn drop(&mut self) {
+        match self {
+            Self::Processes(full, home) => wait_until("the full cgroup is gone", || {
+                shell(&format!(
+                    "cd {full:?}; echo max >pids.max; for it in $(cat cgroup.procs); do echo $it >{home:?}/cgroup.procs || true; done"
+                ));
+                std::fs::remove_dir(&full).is_ok()
+            }),
+            Self::Descriptors(pid, before) => {
+                drop(shell(&format!("prlimit --pid {pid} --nofile={before}: || true")))
+            }
+        }
     }
 }
 

@@ -11,7 +11,7 @@ use crate::{Node, PATIENCE, procs, run};
 
 /// Parents that are made for containers and shared between them. runc leaves them too.
 const SHARED_CGROUPS: &[&str] =
-    &["lab", "k8s.io", "lab.slice", "lab-pods.slice", "containerd-shim-rust-abandoned"];
+    &["lab", "k8s.io", "docker", "lab.slice", "lab-pods.slice", "containerd-shim-rust-abandoned"];
 
 pub struct Inventory(BTreeSet<String>);
 

@@ -3,8 +3,10 @@
 
 pub mod cluster;
 mod config;
+pub mod crash;
 pub mod cri;
 pub mod direct;
+pub mod docker;
 pub mod events;
 pub mod faults;
 mod image;
@@ -12,7 +14,9 @@ pub mod leaks;
 mod node;
 pub mod procs;
 mod spec;
+pub mod static_pods;
 pub mod streams;
+mod sysctls;
 pub mod task;
 
 use std::process::Command;
@@ -45,7 +49,8 @@ pub fn test(body: impl FnOnce(&Node)) {
     }
     let mut shared = NODE.lock().unwrap_or_else(PoisonError::into_inner);
     // A test that fails drops the node, so the next one does not inherit its state.
-    let node = shared.take().unwrap_or_else(|| Node::start(Setup::from_env()));
+    let node = shared.take().inspect(Node::clear_log);
+    let node = node.unwrap_or_else(|| Node::start(Setup::from_env()));
     let before = leaks::Inventory::take(&node);
     node.configure("");
     body(&node);
@@ -55,10 +60,11 @@ pub fn test(body: impl FnOnce(&Node)) {
 
 /// The same, for a test that needs the guest: systemd, AppArmor or every capability.
 pub fn guest_test(body: impl FnOnce(&Node)) {
-    match env::var("LAB_ISOLATED").as_deref() {
-        Ok("guest") => test(body),
-        _ => cannot_run("it needs the guest, which `make test` boots"),
-    }
+    if is_guest() { test(body) } else { cannot_run("it needs the guest, which `make test` boots") }
+}
+
+pub fn is_guest() -> bool {
+    env::var("LAB_ISOLATED").as_deref() == Ok("guest")
 }
 
 /// A file of the checkout's.
@@ -94,13 +100,18 @@ fn run_isolated() {
 
 /// Waits until `probe` gives a value.
 #[track_caller]
-pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+pub fn wait_for<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
+    wait_within(PATIENCE, what, probe)
+}
+
+#[track_caller]
+pub fn wait_within<T>(limit: Duration, what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
     let (start, mut pause) = (Instant::now(), Duration::from_millis(1));
     loop {
         if let Some(value) = probe() {
             return value;
         }
-        assert!(start.elapsed() < PATIENCE, "timed out waiting until {what}");
+        assert!(start.elapsed() < limit, "timed out waiting until {what}");
         thread::sleep(pause);
         pause = (pause * 2).min(Duration::from_millis(50));
     }
@@ -128,4 +139,8 @@ pub fn shell(script: &str) -> String {
 pub fn assert_contains(text: impl AsRef<str>, part: impl AsRef<str>) {
     let (text, part) = (text.as_ref(), part.as_ref());
     assert!(text.contains(part), "expected {part:?} in:\n{text}");
+}
+
+pub fn kernel_is_at_least(major: u8, minor: u8) -> bool {
+    procfs::KernelVersion::current().unwrap() >= procfs::KernelVersion::new(major, minor, 0)
 }

@@ -25,7 +25,7 @@ pub const STOCK_RUNTIME: &str = "io.containerd.runc.v2";
 pub const NAMESPACE: &str = "k8s.io";
 pub const SOCKET: &str = "/run/containerd/containerd.sock";
 pub const SETTINGS: &str = "/etc/containerd-shim-rust/config.toml";
-const HOME: &str = "/run/lab";
+pub const HOME: &str = "/run/lab";
 
 pub struct Setup {
     /// An unpacked containerd package.
@@ -193,6 +193,11 @@ impl Node {
         String::from_utf8_lossy(&fs::read(self.home.join("containerd.log")).unwrap()).into_owned()
     }
 
+    /// So that a test does not find there what an earlier one has caused.
+    pub(crate) fn clear_log(&self) {
+        fs::write(self.home.join("containerd.log"), "").unwrap();
+    }
+
     #[track_caller]
     pub fn wait_for_log(&self, text: &str) {
         wait_until(&format!("the log has {text:?}"), || self.log().contains(text));
@@ -209,7 +214,7 @@ impl Node {
         let path = env::join_paths([self.home.join("bin"), self.setup.containerd.join("usr/bin")]);
         let mut command = Command::new(program("rust-shimctl"));
         command.env("PATH", path.unwrap()).args(args);
-        if matches!(args.first(), Some(&("install" | "uninstall" | "check"))) {
+        if matches!(args.first(), Some(&("install" | "uninstall" | "check" | "upgrade"))) {
             command.arg("--containerd-config").arg(self.config_file());
         }
         command

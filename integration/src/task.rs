@@ -383,15 +383,16 @@ impl<'a> Task<'a> {
 
     #[track_caller]
     pub fn metrics<M: protobuf::Message>(&self) -> M {
-        let reply = call!(
-            self.node,
-            metrics,
-            MetricsRequest { filters: vec![format!("id=={}", self.id())] }
-        );
-        M::parse_from_bytes(&reply.unwrap().metrics.remove(0).data.unwrap().value).unwrap()
+        M::parse_from_bytes(&self.raw_metrics().unwrap().remove(0)).unwrap()
     }
 
-    #[track_caller]
+    /// containerd answers with none if the shim's call has failed.
+    pub fn raw_metrics(&self) -> Result<Vec<Vec<u8>>> {
+        let filter = format!("id=={}", self.id());
+        let metrics = call!(self.node, metrics, MetricsRequest { filters: vec![filter] })?.metrics;
+        Ok(metrics.into_iter().map(|metric| metric.data.unwrap().value).collect())
+    }
+
     pub fn shim_pid(&self) -> i32 {
         procs::shim_of(self.id()).expect("the task has a shim")
     }

@@ -1,41 +1,61 @@
-# Copies the types of a pod's hostPath volumes into the annotation that the shim reads.
+# Writes each pod's mounted hostPaths and their types into the annotation that the shim reads, in
+# place of whatever the author wrote. Once this is in force, set trust_annotation on the nodes.
 #
-# Kubernetes 1.34 needs these flags on kube-apiserver:
+# This is for Kubernetes 1.34 and 1.35, where kube-apiserver needs these flags:
 #   --feature-gates=MutatingAdmissionPolicy=true
 #   --runtime-config=admissionregistration.k8s.io/v1beta1=true
-#
-# It leaves alone an annotation that the author wrote, untyped volumes, paths that the annotation
-# cannot hold, and the mirrors of static pods, whose own manifests need the annotation by hand.
 apiVersion: admissionregistration.k8s.io/v1beta1
 kind: MutatingAdmissionPolicy
 metadata:
   name: hostpath-types
 spec:
+  # An author who got past it could ask whether any path exists on a node.
+  failurePolicy: Fail
+  reinvocationPolicy: IfNeeded
   matchConstraints:
     resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+      # An update of the status can change annotations too.
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [pods, pods/status]}
   matchConditions:
-    - name: not-annotated-and-no-mirror
+    - name: has-a-hostpath-or-the-annotation
       expression: >-
-        !object.metadata.?annotations.orValue({}).exists(key,
-          key in ["io.containerd.rust.v2/hostpath-types", "kubernetes.io/config.mirror"])
+        object.spec.?volumes.orValue([]).exists(volume, has(volume.hostPath))
+          || "io.containerd.rust.v2/hostpath-types" in object.metadata.?annotations.orValue({})
   variables:
+    - name: containers
+      expression: object.spec.?initContainers.orValue([]) + object.spec.containers
+    # A path that the annotation could not hold exactly is left out.
+    - name: volumes
+      expression: >-
+        object.spec.?volumes.orValue([]).filter(volume, has(volume.hostPath)
+          && volume.hostPath.path.matches(r"^/([^,\pC]*[^,\pC\pZ])?$"))
+    # For each volume and container: whether the container mounts the volume.
+    - name: mounted
+      expression: >-
+        variables.volumes.map(volume, variables.containers.map(container,
+          container.?volumeMounts.orValue([]).exists(mount, mount.name == volume.name)))
+    # For each container: the directories that it can write in. A privileged init container can anywhere.
+    - name: writable
+      expression: >-
+        variables.containers.transformList(index, container,
+          index < object.spec.?initContainers.orValue([]).size()
+            && container.?securityContext.?privileged.orValue(false) ? ["/"] : variables.volumes
+          .filter(volume, container.?volumeMounts.orValue([])
+            .exists(mount, mount.name == volume.name && !mount.?readOnly.orValue(false)))
+          .map(volume, (volume.hostPath.path + "/").replace("//", "/")))
+    # A path is late if a container that starts before its first user can write above it.
     - name: entries
       expression: >-
-        object.spec.?volumes.orValue([])
-          .filter(volume, volume.?hostPath.?type.orValue("") != ""
-            && volume.hostPath.path.matches("^/[^,\\n\\r]*$"))
-          .map(volume, volume.hostPath.path + "=" + volume.hostPath.type)
+        variables.volumes.transformList(index, volume, true in variables.mounted[index],
+          volume.hostPath.path + "=" + volume.hostPath.?type.orValue("")
+            + (variables.writable.exists(earlier, tops, earlier < variables.mounted[index].indexOf(true)
+              && tops.exists(top, volume.hostPath.path.startsWith(top))) ? ":late" : ""))
   mutations:
     - patchType: ApplyConfiguration
       applyConfiguration:
         expression: >-
-          variables.entries.size() == 0 ? Object{} :
-            Object{metadata: Object.metadata{annotations:
-              {"io.containerd.rust.v2/hostpath-types": variables.entries.join(",")}}}
-  reinvocationPolicy: IfNeeded
-  # kubelet checks the types too, so a fault here need not stop pods.
-  failurePolicy: Ignore
+          Object{metadata: Object.metadata{annotations:
+            {"io.containerd.rust.v2/hostpath-types": variables.entries.join(",")}}}
 ---
 apiVersion: admissionregistration.k8s.io/v1beta1
 kind: MutatingAdmissionPolicyBinding
@@ -43,3 +63,25 @@ metadata:
   name: hostpath-types
 spec:
   policyName: hostpath-types
+---
+# A Binding's annotations are copied to its pod without passing the policy above.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: hostpath-types
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [bindings, pods/binding]}
+  validations:
+    - expression: '!("io.containerd.rust.v2/hostpath-types" in object.metadata.?annotations.orValue({}))'
+      message: a Binding may not set the annotation io.containerd.rust.v2/hostpath-types
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: hostpath-types
+spec:
+  policyName: hostpath-types
+  validationActions: [Deny]

@@ -6,5 +6,4 @@ metadata:
   description: The containerd runtime io.containerd.rust.v2, as the handler "rust".
   compatibility:
     talos:
-      # The first with containerd 2, whose table 10-rust.part uses.
-      version: ">= v1.8.0"
+      version: "@TALOS@"

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use caps::Capability;
 use serde::Deserialize;
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Capabilities {
     pub bounding: u64,
     pub effective: u64,
@@ -30,6 +30,11 @@ pub(crate) struct Config {
 }
 
 impl Capabilities {
+    /// The kernel raises only what is both permitted and inheritable, and runc skips the rest.
+    pub fn raised(&self) -> u64 {
+        self.ambient & self.permitted & self.inheritable
+    }
+
     pub(crate) fn new(config: Config) -> Self {
         let mut unknown = BTreeSet::new();
         let mut mask = |names: Vec<String>| {

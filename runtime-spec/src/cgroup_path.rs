@@ -1,8 +1,9 @@
 //! `linux.cgroupsPath`, which also selects the cgroup driver.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use crate::error::{Result, invalid};
+use crate::paths;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum CgroupPath {
@@ -17,19 +18,18 @@ pub enum CgroupPath {
 const FIELD: &str = "linux.cgroupsPath";
 
 impl CgroupPath {
-    pub fn new(text: &str) -> Result<Self> {
+    /// Without systemd, `slice:prefix:name` is a directory's name like any other.
+    pub fn new(text: &str, with_systemd: bool) -> Result<Self> {
         if let [slice, prefix, name] = text.split(':').collect::<Vec<_>>()[..]
             && (slice.is_empty() || slice.ends_with(".slice"))
             && !slice.starts_with('/')
+            && with_systemd
         {
             return Self::scope(slice, prefix, name);
         }
         let path = Path::new(text);
-        if path.components().any(|part| part == Component::ParentDir) || text.contains('\n') {
-            return Err(invalid(FIELD, format_args!("{text:?} contains \"..\" or a line break")));
-        }
-        let below: PathBuf =
-            path.components().filter(|part| matches!(part, Component::Normal(_))).collect();
+        let below: PathBuf = paths::cleaned(path).components().skip(1).collect();
+        // A teardown kills all that is in the cgroup.
         if below.as_os_str().is_empty() {
             return Err(invalid(FIELD, format_args!("{text:?} names no cgroup of its own")));
         }
@@ -39,7 +39,7 @@ impl CgroupPath {
     fn scope(slice: &str, prefix: &str, name: &str) -> Result<Self> {
         let slice = if slice.is_empty() { "system.slice" } else { slice };
         let unit = format!("{prefix}-{name}.scope");
-        let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_.-\\".contains(&byte);
+        let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_.-@\\".contains(&byte);
         if name.is_empty() || name.ends_with(".slice") {
             return Err(invalid(FIELD, format_args!("{name:?} cannot name a scope")));
         }

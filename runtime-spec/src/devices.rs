@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use oci_spec::runtime::{LinuxDevice, LinuxDeviceCgroup, LinuxDeviceType};
 
 use crate::error::{Result, invalid};
+use crate::paths;
 
 #[derive(Debug)]
 pub struct DeviceNode {
@@ -34,7 +35,8 @@ const ALSO_ALLOWED: &[(u32, Option<u32>)] = &[(136, None), (5, Some(2)), (10, So
 
 /// The standard nodes that the config does not replace, then the config's own.
 pub(crate) fn nodes(listed: &[LinuxDevice]) -> Result<Vec<DeviceNode>> {
-    let replaced: HashSet<_> = listed.iter().map(|device| device.path().as_path()).collect();
+    let listed = listed.iter().map(DeviceNode::new).collect::<Result<Vec<_>>>()?;
+    let replaced: HashSet<_> = listed.iter().map(|node| node.path.clone()).collect();
     let standard = STANDARD_NODES.iter().map(|&(path, major, minor)| DeviceNode {
         path: path.into(),
         file_type: libc::S_IFCHR,
@@ -44,22 +46,22 @@ pub(crate) fn nodes(listed: &[LinuxDevice]) -> Result<Vec<DeviceNode>> {
         uid: 0,
         gid: 0,
     });
-    let standard = standard.filter(|node| !replaced.contains(node.path.as_path()));
-    standard.map(Ok).chain(listed.iter().map(DeviceNode::new)).collect()
+    Ok(standard.filter(|node| !replaced.contains(&node.path)).chain(listed).collect())
 }
 
 impl DeviceNode {
     fn new(device: &LinuxDevice) -> Result<Self> {
         let refuse = |reason| invalid(format_args!("device {:?}", device.path()), reason);
-        if !device.path().is_absolute() || device.path().file_name().is_none() {
-            return Err(refuse("the path must be absolute and end in a name"));
+        let path = paths::cleaned(device.path());
+        if path.file_name().is_none() {
+            return Err(refuse("the path must end in a name"));
         }
         let number = |value: i64, bits: u32| {
             let fitting = u32::try_from(value).ok().filter(|value| value >> bits == 0);
             fitting.ok_or_else(|| refuse("the device number is out of range"))
         };
         Ok(Self {
-            path: device.path().clone(),
+            path,
             file_type: match device.typ() {
                 LinuxDeviceType::C | LinuxDeviceType::U => libc::S_IFCHR,
                 LinuxDeviceType::B => libc::S_IFBLK,
@@ -119,12 +121,18 @@ impl DevicePolicy {
                 let value = value.map(|value| value.ok().and_then(|v| u32::try_from(v).ok()));
                 value.map(|value| value.ok_or_else(|| refuse("bad device number"))).transpose()
             };
-            let (allow, major, minor) =
-                (rule.allow(), number(rule.major())?, number(rule.minor())?);
+            let (allow, kind) = (rule.allow(), rule.typ().unwrap_or(LinuxDeviceType::A));
+            // To runc, "all" has no numbers, and Go writes 0 for none. Any other is kept where
+            // dropping it would allow more.
+            let (major, minor) = match (kind, number(rule.major())?, number(rule.minor())?) {
+                (LinuxDeviceType::A, None | Some(0), None | Some(0)) => (None, None),
+                (_, major, minor) => (major, minor),
+            };
             let access = access_bits(rule.access().as_deref().unwrap_or_default())
-                .ok_or_else(|| refuse("access must be made of r, w and m"))?;
-            let classes: &[_] = match rule.typ().unwrap_or(LinuxDeviceType::A) {
-                LinuxDeviceType::A if major.or(minor).is_none() && access == 7 => {
+                .ok_or_else(|| refuse("access must have r, w or m"))?;
+            let is_everything = major.or(minor).is_none() && access == READ | WRITE | MKNOD;
+            let classes: &[_] = match kind {
+                LinuxDeviceType::A if !allow || is_everything => {
                     policy = Self { allow_by_default: allow, rules: Vec::new() };
                     continue;
                 }
@@ -208,9 +216,10 @@ impl fmt::Display for DeviceRule {
     }
 }
 
+/// As under runc, other letters mean nothing.
 fn access_bits(letters: &str) -> Option<u8> {
-    let bit = |letter| ACCESS_LETTERS.iter().find(|(known, _)| *known == letter).map(|row| row.1);
-    letters.chars().try_fold(0, |bits, letter| Some(bits | bit(letter)?)).filter(|bits| *bits != 0)
+    let named = ACCESS_LETTERS.iter().filter(|(letter, _)| letters.contains(*letter));
+    Some(named.map(|(_, bit)| bit).sum()).filter(|bits| *bits != 0)
 }
 
 /// What every container gets after its own rules: making any node, and using the harmless ones.

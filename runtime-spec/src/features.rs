@@ -23,7 +23,7 @@ pub fn document() -> Value {
                 "enabled": true,
                 "actions": names(seccomp::ACTIONS),
                 "operators": operators.map(|name| format!("SCMP_CMP_{name}")),
-                "archs": seccomp::ARCHITECTURES,
+                "archs": names(seccomp::syscalls::Abi::NAMED),
                 "knownFlags": names(seccomp::FLAGS),
                 "supportedFlags": names(seccomp::FLAGS),
             },

@@ -6,8 +6,6 @@ use std::path::PathBuf;
 pub use oci_spec::runtime::{ContainerState as Status, Hook};
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Result, invalid};
-
 #[derive(Debug, Deserialize, Default)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Hooks {
@@ -43,20 +41,5 @@ impl Hooks {
             ("poststart", &self.poststart),
             ("poststop", &self.poststop),
         ]
-    }
-
-    pub(crate) fn check(&self) -> Result<()> {
-        for (kind, hooks) in self.by_kind() {
-            for (index, hook) in hooks.iter().enumerate() {
-                let refuse = |reason| Err(invalid(format_args!("hooks.{kind}[{index}]"), reason));
-                if !hook.path().is_absolute() {
-                    return refuse("path must be absolute");
-                }
-                if hook.timeout().is_some_and(|seconds| seconds <= 0) {
-                    return refuse("timeout must be greater than zero");
-                }
-            }
-        }
-        Ok(())
     }
 }

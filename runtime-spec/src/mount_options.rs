@@ -14,6 +14,7 @@ pub struct MountOptions {
     pub bind: Option<Depth>,
     pub idmap: Option<Depth>,
     pub copy_up: bool,
+    pub remount: bool,
     /// For the top mount.
     pub flags: Flags,
     /// For every mount in the tree, from `rro` and its family.
@@ -123,6 +124,7 @@ impl MountOptions {
                 "idmap" => self.idmap = Some(Depth::Top),
                 "ridmap" => self.idmap = Some(Depth::Recursive),
                 "tmpcopyup" => self.copy_up = true,
+                "remount" => self.remount = true,
                 "dirsync" => self.flags.switch(MS_DIRSYNC, true),
                 _ => self.data.push(word.to_owned()),
             }
@@ -190,6 +192,11 @@ impl Flags {
         Self { on: self.on, off: replaced & !self.on }
     }
 
+    /// What is left of [`Self::replacing`] where a user namespace has locked the source's flags.
+    pub fn despite_locks(self) -> Self {
+        Self { on: self.on, off: (self.off & !ATIME_MODES | MS_NOSYMFOLLOW) & !self.on }
+    }
+
     /// The words that `fsconfig` takes for the flags that belong to the filesystem.
     pub fn superblock_words(self) -> impl Iterator<Item = &'static str> {
         let words = [
@@ -224,7 +231,8 @@ fn words(option: &str) -> Vec<&str> {
 
 /// Every word that is not filesystem data.
 pub(crate) fn known_words() -> Vec<String> {
-    let singles = ["bind", "rbind", "defaults", "dirsync", "idmap", "ridmap", "tmpcopyup"];
+    let singles =
+        ["bind", "rbind", "defaults", "dirsync", "idmap", "remount", "ridmap", "tmpcopyup"];
     let mut words: Vec<_> = singles.map(str::to_owned).into();
     words.extend(PROPAGATION.iter().map(|(name, _)| (*name).to_owned()));
     for (on, off, flag) in FLAG_WORDS {

@@ -4,10 +4,11 @@ use std::path::{Path, PathBuf};
 
 use oci_spec::runtime as oci;
 
-use crate::error::{Result, invalid, unsupported};
+use crate::error::{Result, invalid};
 use crate::id_map::IdMaps;
 use crate::mount_options::{Depth, MountOptions};
 use crate::namespaces::{Kind, Namespaces};
+use crate::paths;
 
 #[derive(Debug)]
 pub struct Mount {
@@ -22,6 +23,8 @@ pub enum Source {
     Bind(Bind),
     /// Whichever cgroup hierarchies the host has.
     Cgroups,
+    /// The mount that is there already, which only gets new options.
+    Remount,
     Filesystem {
         kind: String,
         device: String,
@@ -58,13 +61,18 @@ const COVERABLE_IN_PROC: &[&str] = &[
 ];
 
 impl Mount {
-    pub(crate) fn new(config: &oci::Mount, bundle: &Path, namespaces: &Namespaces) -> Result<Self> {
+    pub(crate) fn new(
+        config: &oci::Mount,
+        bundle: &Path,
+        rootfs: &Path,
+        namespaces: &Namespaces,
+    ) -> Result<Self> {
         if config.destination().as_os_str().is_empty() {
             return Err(invalid("mounts", "a destination is empty"));
         }
-        let destination = Path::new("/").join(config.destination());
+        let destination = paths::destination(config.destination(), rootfs);
         let field = format!("mount {destination:?}");
-        let options = MountOptions::new(config.options().as_deref().unwrap_or_default());
+        let mut options = MountOptions::new(config.options().as_deref().unwrap_or_default());
         let kind = config.typ().as_deref().unwrap_or_default();
         let source = config.source().as_deref().unwrap_or(Path::new(""));
         let maps = IdMaps::new(
@@ -76,14 +84,12 @@ impl Mount {
         let idmap = depth.map(|depth| IdMapping { maps, depth });
         let refuse = |reason: &str| Err(invalid(&field, reason));
 
-        if options.data.iter().any(|word| word == "remount") {
-            return Err(unsupported(format_args!("{field}: option \"remount\"")));
-        }
         let bind = options.bind.or((kind == "bind").then_some(Depth::Top));
-        if options.copy_up && (kind != "tmpfs" || bind.is_some()) {
-            return refuse("tmpcopyup needs a tmpfs");
-        }
         let source = match bind {
+            _ if options.remount => {
+                options.bind = bind;
+                Source::Remount
+            }
             Some(_) if source.as_os_str().is_empty() => return refuse("the source is empty"),
             Some(_) if !options.data.is_empty() => {
                 return refuse(&format!("a bind mount has no option {:?}", options.data[0]));

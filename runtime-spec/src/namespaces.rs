@@ -1,7 +1,7 @@
 //! Which namespaces are made and which are joined.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use oci_spec::runtime as oci;
 pub use oci_spec::runtime::LinuxNamespaceType as Kind;
@@ -50,6 +50,7 @@ impl Namespaces {
         uids: &[oci::LinuxIdMapping],
         gids: &[oci::LinuxIdMapping],
         offsets: &BTreeMap<String, oci::LinuxTimeOffset>,
+        bundle: &Path,
     ) -> Result<Self> {
         const FIELD: &str = "linux.namespaces";
         let mut namespaces = Self {
@@ -65,8 +66,7 @@ impl Namespaces {
             }
             match namespace.path().as_ref().filter(|path| !path.as_os_str().is_empty()) {
                 None => namespaces.created.push(kind),
-                Some(path) if path.is_absolute() => namespaces.joined.push((kind, path.clone())),
-                Some(path) => return Err(invalid(FIELD, format_args!("{path:?} is not absolute"))),
+                Some(path) => namespaces.joined.push((kind, bundle.join(path))),
             }
         }
         namespaces.check()?;

@@ -1,24 +1,23 @@
 //! The whole container, and the checks that span more than one field.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use oci_spec::runtime as oci;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::cgroup_path::CgroupPath;
 use crate::devices::{self, DeviceNode, DevicePolicy};
 use crate::error::{Result, invalid, look_up, unsupported};
 use crate::hooks::Hooks;
-use crate::json;
-use crate::json::MAX_JSON_BYTES;
+use crate::json::{self, non_empty};
 use crate::mount_options::{PROPAGATION, Propagation};
 use crate::mounts::{Mount, Source};
 use crate::namespaces::{self, Kind, Namespaces};
+use crate::paths;
 use crate::process::{self, Process};
 use crate::resources::Resources;
-use crate::seccomp::Profile;
+use crate::seccomp::{self, Seccomp};
 use crate::sysctl::Sysctl;
 use crate::tuning::{self, MemoryPolicy, MemoryPolicyConfig, PersonalityConfig};
 
@@ -39,14 +38,16 @@ pub struct Plan {
     pub sysctls: Vec<Sysctl>,
     /// Host interfaces to move in, each with the name it gets there.
     pub net_devices: Vec<(String, String)>,
-    pub cgroup: Option<CgroupPath>,
+    pub cgroups_path: Option<String>,
     pub resources: Resources,
     pub device_policy: DevicePolicy,
-    pub seccomp: Option<Profile>,
+    pub seccomp: Option<Seccomp>,
     pub personality: Option<u32>,
     pub memory_policy: Option<MemoryPolicy>,
     pub hooks: Hooks,
     pub annotations: BTreeMap<String, String>,
+    /// The fields that are set and, as under runc, have no effect. They are for a warning.
+    pub ignored: Vec<&'static str>,
 }
 
 type Section = Map<String, Value>;
@@ -81,7 +82,7 @@ struct Linux {
     cgroups_path: String,
     devices: Vec<oci::LinuxDevice>,
     net_devices: BTreeMap<String, oci::LinuxNetDevice>,
-    seccomp: Option<Value>,
+    seccomp: seccomp::Config,
     rootfs_propagation: String,
     masked_paths: Vec<PathBuf>,
     readonly_paths: Vec<PathBuf>,
@@ -94,11 +95,11 @@ struct Linux {
 impl Plan {
     /// Plans the container that `config` describes. Relative paths in it start at `bundle`.
     pub fn new(config: &[u8], bundle: &Path) -> Result<Self> {
-        let (profile, rest) =
-            Profile::cut_out(config).filter(|_| config.len() <= MAX_JSON_BYTES).unzip();
-        let config: Config = json::parse(rest.as_deref().unwrap_or(config))?;
-        config.refuse_unsupported()?;
-        let linux = config.linux;
+        let config: Config = json::parse(config)?;
+        let (ignored, linux) = (config.ignored(), config.linux);
+        if linux.intel_rdt.is_some() {
+            return Err(unsupported("linux.intelRdt"));
+        }
         let root = config.root.filter(|root| !root.path().as_os_str().is_empty());
         let root = root.ok_or_else(|| invalid("root.path", "is missing"))?;
         let process = config.process.ok_or_else(|| invalid("process", "is missing"))?;
@@ -107,12 +108,21 @@ impl Plan {
             &linux.uid_mappings,
             &linux.gid_mappings,
             &linux.time_offsets,
+            bundle,
         )?;
-        let mounts = config.mounts.iter().map(|mount| Mount::new(mount, bundle, &namespaces));
+        let rootfs = bundle.join(root.path());
+        let mounts =
+            config.mounts.iter().map(|mount| Mount::new(mount, bundle, &rootfs, &namespaces));
         let sysctls = linux.sysctl.into_iter().map(|(key, value)| Sysctl::new(key, value));
+        // An empty one names nothing, and must not come to mean the root.
+        let protected = |listed: Vec<PathBuf>| {
+            let (listed, mut seen) = (listed.into_iter(), HashSet::new());
+            let named =
+                listed.filter(|path| *path != PathBuf::new()).map(|path| paths::tidied(&path));
+            named.filter(|path| seen.insert(path.clone())).collect()
+        };
         let plan = Self {
             process: Process::new(process)?,
-            root: bundle.join(root.path()),
             root_read_only: root.readonly().unwrap_or(false),
             root_propagation: non_empty(linux.rootfs_propagation)
                 .map(|name| look_up("linux.rootfsPropagation", PROPAGATION, &name))
@@ -122,19 +132,21 @@ impl Plan {
             mounts: mounts.collect::<Result<_>>()?,
             mount_label: non_empty(linux.mount_label),
             device_nodes: devices::nodes(&linux.devices)?,
-            masked_paths: linux.masked_paths,
-            read_only_paths: linux.readonly_paths,
+            masked_paths: protected(linux.masked_paths),
+            read_only_paths: protected(linux.readonly_paths),
             sysctls: sysctls.collect::<Result<_>>()?,
             net_devices: namespaces::net_devices(linux.net_devices)?,
-            cgroup: non_empty(linux.cgroups_path).as_deref().map(CgroupPath::new).transpose()?,
+            cgroups_path: non_empty(linux.cgroups_path),
             device_policy: DevicePolicy::new(&linux.resources.devices)?,
             resources: linux.resources,
-            seccomp: profile.or(linux.seccomp.map(|profile| Profile(profile.to_string()))),
+            seccomp: Seccomp::new(linux.seccomp)?,
             personality: linux.personality.map(tuning::personality).transpose()?,
             memory_policy: linux.memory_policy.map(MemoryPolicy::new).transpose()?,
             hooks: config.hooks,
             annotations: config.annotations,
+            root: rootfs,
             namespaces,
+            ignored,
         };
         plan.check()?;
         Ok(plan)
@@ -162,14 +174,22 @@ impl Plan {
             .chain(sysctls.map(|sysctl| (sysctl.namespace, format!("sysctl {:?}", sysctl.key))))
     }
 
+    /// Extends each read-only bind to the mounts below it.
+    pub fn make_read_only_recursive(&mut self) {
+        for mount in self.mounts.iter_mut().filter(|mount| mount.is_bind()) {
+            mount.options.recursive_flags.on |= mount.options.flags.on & libc::MS_RDONLY;
+        }
+    }
+
     /// Whether `/dev` comes from the host as a whole, in which case nothing is created in it.
     pub fn binds_dev(&self) -> bool {
         self.mounts.iter().any(|mount| mount.is_bind() && mount.destination == Path::new("/dev"))
     }
 
+    /// Those on the host. One in the rootfs may be in a mount that is yet to be made.
     pub fn bind_sources(&self) -> impl Iterator<Item = &Path> {
         self.mounts.iter().filter_map(|mount| match &mount.source {
-            Source::Bind(bind) => Some(bind.path.as_path()),
+            Source::Bind(bind) if !bind.path.starts_with(&self.root) => Some(bind.path.as_path()),
             _ => None,
         })
     }
@@ -177,7 +197,9 @@ impl Plan {
     /// The host's uid of the user who is meant to manage the container's cgroup, if anyone is.
     pub fn cgroup_owner(&self) -> Option<u32> {
         let is_writable = |mount: &Mount| {
-            matches!(mount.source, Source::Cgroups) && !mount.options.flags.read_only()
+            matches!(mount.source, Source::Cgroups)
+                && mount.destination == Path::new("/sys/fs/cgroup")
+                && !mount.options.flags.read_only()
         };
         let (uid, maps) = (self.process.user.uid, self.namespaces.id_maps.as_ref());
         let owner = maps.map_or(Some(uid), |maps| maps.uids.to_host(uid));
@@ -191,16 +213,38 @@ impl Plan {
             let name = namespaces::name(kind);
             return Err(invalid(field, format_args!("needs a {name} namespace")));
         }
-        let unit_property =
-            self.annotations.keys().find(|k| k.starts_with("org.systemd.property."));
-        if let (Some(key), Some(CgroupPath::Systemd { .. })) = (unit_property, &self.cgroup) {
-            return Err(unsupported(format_args!("annotation {key:?}")));
-        }
         if self.mount_label.as_ref().is_some_and(|label| label.contains('"')) {
             return Err(invalid("linux.mountLabel", "contains a quotation mark"));
         }
-        self.hooks.check()?;
+        // It runs unconfined in the rootfs, where a relative path would name the image's own file.
+        if let Some(hook) = self.hooks.create_container.iter().find(|it| it.path().is_relative()) {
+            let reason = format_args!("{:?} is not an absolute path", hook.path());
+            return Err(invalid("hooks.createContainer", reason));
+        }
+        self.check_remounts()?;
         self.check_user(&self.process)
+    }
+
+    /// Without `bind`, a remount changes a filesystem wherever else it is mounted too.
+    fn check_remounts(&self) -> Result<()> {
+        for (index, mount) in self.mounts.iter().enumerate() {
+            let is_remount = |mount: &Mount| matches!(mount.source, Source::Remount);
+            let mut earlier = self.mounts[..index].iter().filter(|it| !is_remount(it));
+            if is_remount(mount)
+                && mount.options.bind.is_none()
+                && !earlier.rfind(|it| mount.destination.starts_with(&it.destination)).is_some_and(
+                    |it| {
+                        it.destination == mount.destination
+                            && matches!(it.source, Source::Filesystem { .. })
+                    },
+                )
+            {
+                let reason =
+                    "remount without bind is only for a filesystem that this config has mounted";
+                return Err(invalid(format_args!("mount {:?}", mount.destination), reason));
+            }
+        }
+        Ok(())
     }
 
     fn check_user(&self, process: &Process) -> Result<()> {
@@ -217,21 +261,24 @@ impl Plan {
 }
 
 impl Config {
-    fn refuse_unsupported(&self) -> Result<()> {
+    fn ignored(&self) -> Vec<&'static str> {
+        let personality = self.linux.personality.as_ref();
+        let copies_up_elsewhere = |mount: &oci::Mount| {
+            let options = mount.options().iter().flatten();
+            mount.typ().as_deref() != Some("tmpfs")
+                && options.into_iter().any(|it| it == "tmpcopyup")
+        };
         let fields = [
             ("freebsd", !self.freebsd.is_empty()),
             ("solaris", !self.solaris.is_empty()),
             ("vm", !self.vm.is_empty()),
             ("windows", !self.windows.is_empty()),
             ("zos", !self.zos.is_empty()),
-            ("linux.intelRdt", self.linux.intel_rdt.is_some()),
+            ("linux.personality.flags", personality.is_some_and(|it| !it.flags.is_empty())),
+            ("tmpcopyup on a mount that is no tmpfs", self.mounts.iter().any(copies_up_elsewhere)),
         ];
-        fields.iter().find(|(_, used)| *used).map_or(Ok(()), |(field, _)| Err(unsupported(field)))
+        fields.into_iter().filter(|(_, is_set)| *is_set).map(|(field, _)| field).collect()
     }
-}
-
-pub(crate) fn non_empty(text: String) -> Option<String> {
-    (!text.is_empty()).then_some(text)
 }
 
 /// Checks a task, exec or namespace id. They become parts of file and cgroup names.

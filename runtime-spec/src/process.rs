@@ -9,11 +9,15 @@ use serde::Deserialize;
 
 use crate::capabilities::{self, Capabilities};
 use crate::error::{Result, invalid, look_up};
-use crate::plan::non_empty;
+use crate::hooks::Hook;
+use crate::json::non_empty;
+use crate::paths;
 use crate::tuning::{self, Affinity, AffinityConfig, IoPriorityConfig, Scheduler, SchedulerConfig};
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Process {
+    /// A path, or a name to look for in `PATH`.
+    pub program: PathBuf,
     pub args: Vec<CString>,
     /// `NAME=value` entries, one for each name.
     pub env: Vec<CString>,
@@ -34,7 +38,7 @@ pub struct Process {
     pub affinity: Affinity,
 }
 
-#[derive(Debug, Deserialize, Default)]
+#[derive(Debug, Clone, Deserialize, Default)]
 #[serde(default)]
 pub struct User {
     pub uid: u32,
@@ -82,9 +86,9 @@ struct RlimitConfig {
 
 impl Process {
     pub(crate) fn new(config: Config) -> Result<Self> {
-        if config.args.is_empty() {
+        let Some(program) = config.args.first().map(PathBuf::from) else {
             return Err(invalid("process.args", "must not be empty"));
-        }
+        };
         if !config.cwd.is_absolute() {
             return Err(invalid("process.cwd", format_args!("{:?} is not absolute", config.cwd)));
         }
@@ -93,10 +97,11 @@ impl Process {
         }
         config.user.check()?;
         Ok(Self {
+            program,
             args: c_strings("process.args", config.args)?,
             env: c_strings("process.env", last_of_each_variable(config.env)?)?,
-            cwd: config.cwd,
-            console_size: config.console_size.map(console_size).transpose()?,
+            cwd: paths::tidied(&config.cwd),
+            console_size: config.console_size.and_then(console_size),
             user: config.user,
             capabilities: config.capabilities.map(Capabilities::new),
             rlimits: config.rlimits.iter().map(Rlimit::new).collect::<Result<_>>()?,
@@ -110,13 +115,14 @@ impl Process {
         })
     }
 
-    /// Fills in what an exec leaves out, so that saying nothing never escapes init's confinement.
+    /// Fills in what an exec leaves out. As under runc, the umask and the OOM score are always
+    /// init's, and `noNewPrivileges` never is: Go leaves out a `false`, so silence switches it off.
     pub(crate) fn inheriting(self, init: &Self) -> Self {
         Self {
-            user: User { umask: self.user.umask.or(init.user.umask), ..self.user },
+            user: User { umask: init.user.umask, ..self.user },
             capabilities: self.capabilities.or_else(|| init.capabilities.clone()),
             rlimits: if self.rlimits.is_empty() { init.rlimits.clone() } else { self.rlimits },
-            oom_score_adj: self.oom_score_adj.or(init.oom_score_adj),
+            oom_score_adj: init.oom_score_adj,
             apparmor_profile: self.apparmor_profile.or_else(|| init.apparmor_profile.clone()),
             selinux_label: self.selinux_label.or_else(|| init.selinux_label.clone()),
             scheduler: self.scheduler.or(init.scheduler),
@@ -124,6 +130,19 @@ impl Process {
             affinity: if self.affinity.is_set() { self.affinity } else { init.affinity.clone() },
             ..self
         }
+    }
+
+    /// A `startContainer` hook, which is confined as this process is.
+    pub fn for_hook(&self, hook: &Hook) -> Result<Self> {
+        let given = |list: &Option<Vec<String>>| list.clone().filter(|list| !list.is_empty());
+        let args = given(hook.args()).unwrap_or_else(|| vec![hook.path().display().to_string()]);
+        Ok(Self {
+            program: self.cwd.join(hook.path()),
+            args: c_strings("args", args)?,
+            env: given(hook.env()).map_or(Ok(self.env.clone()), |env| c_strings("env", env))?,
+            affinity: Affinity::default(),
+            ..self.clone()
+        })
     }
 
     pub fn variable(&self, name: &str) -> Option<&[u8]> {
@@ -161,9 +180,10 @@ impl Rlimit {
     }
 }
 
-fn console_size(size: oci::Box) -> Result<(u16, u16)> {
-    let fit = |value| u16::try_from(value).map_err(|error| invalid("process.consoleSize", error));
-    Ok((fit(size.height())?, fit(size.width())?))
+/// As under runc, a size needs both sides.
+fn console_size(size: oci::Box) -> Option<(u16, u16)> {
+    let side = |value| Some(u16::try_from(value).unwrap_or(u16::MAX)).filter(|side| *side != 0);
+    side(size.height()).zip(side(size.width()))
 }
 
 fn last_of_each_variable(env: Vec<String>) -> Result<Vec<String>> {

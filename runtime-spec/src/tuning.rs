@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::error::{Result, invalid, look_up, look_up_flags, unsupported};
+use crate::error::{Result, invalid, look_up, look_up_flags};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Scheduler {
@@ -47,7 +47,7 @@ impl Scheduler {
             ("SCHED_FLAG_UTIL_CLAMP_MAX", 0x40),
         ];
         let SchedulerConfig { policy, flags, nice, priority, runtime, deadline, period } = config;
-        if !(-20..=19).contains(&nice) {
+        if matches!(&*policy, "SCHED_OTHER" | "SCHED_BATCH") && !(-20..=19).contains(&nice) {
             return Err(invalid("process.scheduler.nice", "must be between -20 and 19"));
         }
         let policy = look_up("process.scheduler.policy", POLICIES, &policy)?;
@@ -103,13 +103,10 @@ impl Affinity {
 #[serde(default)]
 pub(crate) struct PersonalityConfig {
     domain: String,
-    flags: Vec<String>,
+    pub flags: Vec<String>,
 }
 
 pub(crate) fn personality(config: PersonalityConfig) -> Result<u32> {
-    if !config.flags.is_empty() {
-        return Err(unsupported("linux.personality.flags"));
-    }
     look_up("linux.personality.domain", &[("LINUX", 0), ("LINUX32", 8)], &config.domain)
 }
 

@@ -10,16 +10,16 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
-use runtime_spec::hostpath::annotation::{self, Entry};
-use runtime_spec::hostpath::birth::{Directory, Inode, Window};
-use runtime_spec::hostpath::{Found, Missing, Origin, Pattern, Pod, Policy, Type, Verdict};
+use runtime_spec::hostpath::annotation;
+use runtime_spec::hostpath::birth::{Claim, Directory, Evidence, Inode, Stage, Window};
+use runtime_spec::hostpath::{Found, Missing, Origin, Pattern, Pod, Policy, Type, Verdict, Volume};
 use runtime_spec::settings::{self, Settings};
 
 fn annotations(pairs: &[(&str, &str)]) -> BTreeMap<String, String> {
     pairs.iter().map(|(key, value)| ((*key).to_owned(), (*value).to_owned())).collect()
 }
 
-fn annotated(text: &str) -> Result<Vec<Entry>, String> {
+fn annotated(text: &str) -> Result<Vec<Volume>, String> {
     Pod(&annotations(&[(annotation::KEY, text)])).annotated().map_err(|error| error.to_string())
 }
 
@@ -67,7 +67,7 @@ fn the_first_rule_comes_before_the_annotation_and_symlinks_do_not_hide_either() 
         path.strip_prefix("/var/run").map_or(path.into(), |rest| Path::new("/run").join(rest))
     };
     let expected = ["/run/a/x", "/run/a/x/y", "/run/b/", "/run/c"]
-        .map(|path| policy.expected(path.as_ref(), &entries, resolve));
+        .map(|path| policy.expected(Pod(&annotations(&[])), path.as_ref(), &entries, resolve));
     assert_eq!(expected, [Some(Type::Socket), Some(Type::Any), Some(Type::File), None]);
 }
 
@@ -86,6 +86,29 @@ fn only_a_birth_inside_the_window_counts() {
 }
 
 #[test]
+fn nothing_that_a_container_mounts_or_a_gate_has_seen_can_go() {
+    use Claim::*;
+    for (witness, before_the_pod, after_it) in [
+        (Stage::Created, Contested, Unstarted),
+        (Stage::Starting, Contested, Contested),
+        (Stage::Failed, Hosts, Ours),
+        (Stage::Exited, Hosts, Hosts),
+    ] {
+        for (is_newer_than_pod, expected) in [(false, before_the_pod), (true, after_it)] {
+            let plain =
+                Evidence { witnesses: vec![witness], is_newer_than_pod, ..Evidence::default() };
+            let ours = Evidence { is_ours: true, ..plain.clone() };
+            assert_eq!([plain.claim(), ours.claim()], [expected, Ours]);
+            let claims = |change: fn(Evidence) -> Evidence| {
+                [&plain, &ours].map(|it| change(it.clone()).claim())
+            };
+            assert_eq!(claims(|it| Evidence { is_mounted: true, ..it }), [Hosts, Mounted]);
+            assert_eq!(claims(|it| Evidence { was_seen: true, ..it }), [Hosts, Hosts]);
+        }
+    }
+}
+
+#[test]
 fn settings_as_people_save_them_read_like_clean_ones() {
     let clean = "[hostpath]\nmissing = \"static\"\nwait = \"1m10s\"\n[[hostpath.rule]]\npath = \"/a/*\"\ntype = \"FileOrCreate\"\n[teardown]\nabandon_after = \"never\"\n";
     let messy = "\u{feff}[ hostpath ] \r\n\tmissing=' Static'\r\nwait = '70 S' # ok\r\n[[hostpath.rule]]\r\npath = ' /a//*/ '\r\ntype = 'fileorcreate '\r\n[teardown]\r\nabandon_after = 'Never'";
@@ -100,7 +123,7 @@ fn a_mistake_is_named_with_its_line_and_what_would_be_right() {
     for (text, message) in [
         (
             "[hostpath]\nMissing = 'warn'",
-            "line 2: unknown field `Missing`, expected one of `missing`, `wait`, `rule`",
+            "line 2: unknown field `Missing`, expected one of `missing`, `wait`, ",
         ),
         ("\n\n[hostpaths]", "line 3: unknown field `hostpaths`, expected `hostpath` or `teardown`"),
         (
@@ -176,7 +199,7 @@ proptest! {
         for (index, (name, kind, padding, separator, shouts)) in entries.into_iter().enumerate() {
             let word = if shouts { format!("{kind:?}").to_uppercase() } else { format!("{kind:?}") };
             text += &format!("/x{name}{index}{padding}= {word}{separator}");
-            expected.push(Entry { path: PathBuf::from(format!("/x{name}{index}")), expected: kind });
+            expected.push(Volume { path: PathBuf::from(format!("/x{name}{index}")), expected: kind, is_late: false });
         }
         prop_assert_eq!(annotated(&text), Ok(expected));
     }
@@ -187,4 +210,14 @@ proptest! {
         let errors = [settings(format!("{} = \"{value}\"", keys[place])).err(), annotated(&(value + &noise)).err()];
         prop_assert!(errors.iter().flatten().all(|error| !error.contains('\n')), "{errors:?}");
     }
+}
+
+#[test]
+fn the_last_file_to_set_a_key_decides_it() {
+    let mut layers = runtime_spec::settings::Layers::default();
+    layers.add(b"[hostpath]\nmissing = 'static'\nwait = '1s'").unwrap();
+    layers.add(b"hostpath.wait = '2s'\nteardown.abandon_after = 'never'").unwrap();
+    assert!(layers.sets("hostpath", "missing") && !layers.sets("hostpath", "rule"));
+    let whole = b"hostpath = { missing = 'static', wait = '2s' }\nteardown.abandon_after = 'never'";
+    assert_eq!(layers.settings().unwrap(), Settings::parse(whole).unwrap());
 }

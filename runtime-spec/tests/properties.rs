@@ -125,12 +125,17 @@ fn device_rule() -> impl Strategy<Value = Value> {
 }
 
 /// The rules as the specification words them: the last that matches decides, and none means no.
+/// As under runc, denying type `a` denies everything.
 fn model_allows(rules: &[Value], (kind, major, minor): (&str, u32, u32), access: char) -> bool {
     let matches = |rule: &&Value| {
+        let names_access = rule["access"].as_str().unwrap().contains(access);
+        if rule["type"] == "a" && rule["allow"] == false {
+            return true;
+        }
         (rule["type"] == "a" || rule["type"] == kind)
             && (rule["major"].is_null() || rule["major"] == major)
             && (rule["minor"].is_null() || rule["minor"] == minor)
-            && rule["access"].as_str().unwrap().contains(access)
+            && names_access
     };
     // Making a node is always allowed.
     access == 'm' || rules.iter().rfind(matches).is_some_and(|rule| rule["allow"] == true)
@@ -179,7 +184,7 @@ proptest! {
             config.pointer_mut(place.get::<String>(&places)).into_iter().for_each(|member| *member = value.clone());
             let planned = Plan::new(config.to_string().as_bytes(), Path::new("/")).and_then(|plan| {
                 device_program::compile(&plan.device_policy);
-                plan.seccomp.as_ref().map(|profile| profile.plan()).transpose()?;
+                plan.seccomp.as_ref().map(|seccomp| seccomp.filter.compile()).transpose()?;
                 plan.exec(config["process"].to_string().as_bytes())?;
                 plan.resources.writes(Version::V2, &Current::default())?;
                 plan.resources.writes(Version::V1, &Current::default())

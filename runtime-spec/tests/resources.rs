@@ -1,6 +1,6 @@
 //! Limits become the writes that runc makes.
 
-use runtime_spec::resources::{Current, Resources, Version};
+use runtime_spec::resources::{Current, Need, Resources, Version, Write};
 use serde_json::{Value, json};
 
 fn writes(resources: &Value, version: Version, current: &Current) -> String {
@@ -51,10 +51,16 @@ fn swap_on_v2_is_what_exceeds_the_memory_limit() {
 
 #[test]
 fn an_update_keeps_what_it_does_not_name() {
-    let current = Current { cpu_quota: Some(5000), memory_limit: Some(100), memory_usage: 80 };
+    let current = Current {
+        cpu_quota: Some(5000),
+        memory_limit: Some(100),
+        swap_limit: Some(50),
+        memory_usage: 80,
+    };
     for (resources, expected) in [
         (json!({"pids": {}, "memory": {}, "cpu": {"shares": 0}}), ""),
-        (json!({"pids": {"limit": 0}}), "pids.max=0"),
+        (json!({"pids": {"limit": 0}}), "pids.max=max"),
+        (json!({"memory": {"limit": 120}}), "memory.swap.max=30; memory.max=120"),
         (json!({"cpu": {"period": 20_000}}), "cpu.max=5000 20000"),
         (json!({"cpu": {"quota": -1}}), "cpu.max=max"),
         (json!({"memory": {"swap": 130}}), "memory.swap.max=30"),
@@ -85,8 +91,27 @@ fn unified_comes_last_line_by_line_and_names_only_resource_files() {
 }
 
 #[test]
-fn what_only_v1_has_is_refused_on_v2() {
+fn what_only_v1_has_is_ignored_on_v2() {
     let resources = json!({"memory": {"swappiness": 10}});
     assert_eq!(writes(&resources, Version::V1, &Current::default()), "memory.swappiness=10");
-    assert_eq!(on_v2(resources), "linux.resources.memory.swappiness on cgroup v2 is not supported");
+    let parsed = Resources::parse(resources.to_string().as_bytes()).unwrap();
+    assert_eq!(parsed.ignored(Version::V2), ["memory.swappiness"]);
+    assert!(parsed.ignored(Version::V1).is_empty());
+    assert_eq!(on_v2(resources), "");
+}
+
+#[test]
+fn a_write_is_undone_from_what_its_file_held() {
+    for (file, value, before, expected) in [
+        ("cpu.max", "500", "max 100000\n", "max 100000"),
+        ("cpuset.cpus", "0", "\n", "\n"),
+        ("io.max", "8:1 rbps=1", "8:0 rbps=5\n8:1 rbps=2\n", "8:1 rbps=2"),
+        ("io.max", "8:1 rbps=1", "", "8:1 rbps=max wbps=max riops=max wiops=max"),
+        ("io.weight", "7", "default 100\n8:0 50\n", "100"),
+        ("blkio.throttle.read_bps_device", "8:1 1", "8:10 2\n", "8:1 0"),
+        ("memory.oom_control", "1", "oom_kill_disable 0\nunder_oom 0\n", "0"),
+    ] {
+        let write = Write { file: file.into(), value: value.into(), need: Need::Required };
+        assert_eq!(write.undoing(before).value, expected, "{file}");
+    }
 }

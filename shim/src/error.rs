@@ -8,11 +8,13 @@ use serde::{Deserialize, Serialize};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-#[derive(Debug, thiserror::Error, Serialize, Deserialize)]
+#[derive(Debug, Clone, thiserror::Error, Serialize, Deserialize)]
 #[error("{message}")]
 pub struct Error {
     pub kind: Kind,
     message: String,
+    /// If a system call is the cause.
+    errno: Option<i32>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,11 +39,31 @@ impl Error {
         if chars.len() > MAX_MESSAGE {
             chars.splice(MAX_MESSAGE / 2..chars.len() - MAX_MESSAGE / 2 + 3, ['.'; 3]);
         }
-        Self { kind, message: chars.into_iter().collect() }
+        Self { kind, message: chars.into_iter().collect(), errno: None }
     }
 
     pub fn failed(message: impl Display) -> Self {
         Self::new(Kind::Failed, message)
+    }
+
+    /// For a helper that has ended without a word.
+    pub fn helper_lost(message: impl Display) -> Self {
+        Self { errno: Some(libc::EOWNERDEAD), ..Self::failed(message) }
+    }
+
+    pub fn is_helper_lost(&self) -> bool {
+        self.is(Errno::EOWNERDEAD)
+    }
+
+    pub fn is(&self, errno: Errno) -> bool {
+        self.errno == Some(errno as i32)
+    }
+
+    /// Whether the node lacked a process, a descriptor or memory, which may soon be there again.
+    pub fn is_shortage(&self) -> bool {
+        [Errno::EAGAIN, Errno::EMFILE, Errno::ENFILE, Errno::ENOMEM]
+            .into_iter()
+            .any(|it| self.is(it))
     }
 }
 
@@ -54,13 +76,24 @@ pub(crate) use fail;
 /// In lower case, which is what Docker looks for when it chooses between exit codes 126 and 127.
 impl From<Errno> for Error {
     fn from(errno: Errno) -> Self {
-        Self::failed(errno.desc().to_lowercase())
+        Self { errno: Some(errno as i32), ..Self::failed(errno.desc().to_lowercase()) }
     }
 }
 
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         error.raw_os_error().map_or_else(|| Self::failed(error), |raw| Errno::from_raw(raw).into())
+    }
+}
+
+impl From<procfs::ProcError> for Error {
+    fn from(error: procfs::ProcError) -> Self {
+        let errno = match &error {
+            procfs::ProcError::NotFound(_) => Some(libc::ENOENT),
+            procfs::ProcError::Io(error, _) => error.raw_os_error(),
+            _ => None,
+        };
+        Self { errno, ..Self::failed(error) }
     }
 }
 
@@ -75,8 +108,6 @@ macro_rules! convert {
 }
 
 convert! {
-    libseccomp::error::SeccompError => Failed,
-    procfs::ProcError => Failed,
     protobuf::Error => Invalid,
     runtime_spec::Error => Invalid,
     serde_json::Error => Failed,
@@ -102,7 +133,7 @@ impl<T, E: Into<Error>> Context<T> for Result<T, E> {
     fn context(self, doing: impl Display) -> Result<T> {
         self.map_err(|error| {
             let error = error.into();
-            Error::new(error.kind, format_args!("{doing}: {error}"))
+            Error { errno: error.errno, ..Error::new(error.kind, format_args!("{doing}: {error}")) }
         })
     }
 }
@@ -122,6 +153,20 @@ impl<T> Tolerate<T, io::Error> for io::Result<T> {
     fn tolerate(self, expected: Errno) -> io::Result<Option<T>> {
         let is_expected = |error: &io::Error| error.raw_os_error() == Some(expected as i32);
         self.map(Some).or_else(|error| if is_expected(&error) { Ok(None) } else { Err(error) })
+    }
+}
+
+/// Only "it does not exist" becomes `None`. A process or cgroup that goes while its file is open
+/// says that with ESRCH or ENODEV.
+pub fn unless_gone<T>(result: Result<T, impl Into<Error>>) -> Result<Option<T>> {
+    match result.map_err(Into::into) {
+        Ok(value) => Ok(Some(value)),
+        Err(error)
+            if [Errno::ENOENT, Errno::ESRCH, Errno::ENODEV].iter().any(|it| error.is(*it)) =>
+        {
+            Ok(None)
+        }
+        Err(error) => Err(error),
     }
 }
 

@@ -32,9 +32,10 @@ pub fn holding<'a>(mounts: &'a [Entry], path: &Path) -> Option<&'a Entry> {
 }
 
 impl Entry {
-    /// btrfs shows no device number, but names its device.
     pub fn is_writable_disk(&self) -> bool {
-        (self.device.0 != 0 || self.kind == "btrfs") && self.has_option("rw")
+        // These can span several disks, and so show the number of none.
+        let is_pooled = ["bcachefs", "btrfs", "zfs"].contains(&&*self.kind);
+        (self.device.0 != 0 || is_pooled) && self.has_option("rw")
     }
 
     pub fn has_option(&self, name: &str) -> bool {
@@ -89,5 +90,13 @@ mod tests {
             holding(&mounts, std::ffi::OsStr::from_bytes(b"/a b\xff/file").as_ref()).unwrap();
         assert_eq!((found.device, found.is_writable_disk()), ((8, 16), true));
         assert!(!holding(&mounts, Path::new("/a")).unwrap().is_writable_disk());
+    }
+
+    #[test]
+    fn a_filesystem_that_spans_disks_is_a_disk() {
+        for kind in ["zfs", "btrfs", "bcachefs"] {
+            let line = format!("2 1 0:50 / /data rw - {kind} tank/data rw,xattr");
+            assert!(parse(line.as_bytes())[0].is_writable_disk(), "{kind}");
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! The names and places that other programs and later releases rely on.
 
+use std::ffi::CStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -9,13 +10,25 @@ pub const RUNTIME: &str = "io.containerd.rust.v2";
 pub const BINARY: &str = "containerd-shim-rust-v2";
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
+/// What `ps` calls a shim's processes.
+pub const SERVER: &CStr = c"containerd-shim";
+pub const FILE_LOGGER: &CStr = c"shim:log";
+pub const SWEEPER: &CStr = c"shim:sweep";
+pub const KEEPER: &CStr = c"shim:keep";
+pub const COPIER: &CStr = c"shim:copy";
+
+pub const COUNTERS: &str = "/run/containerd-shim-rust-counters";
 pub const RECORDS: &str = "/run/containerd-shim-rust";
 pub const LEFTOVERS: &str = "/run/containerd-shim-rust/leftover";
+pub const SWEEP_LOG: &str = "/var/log/containerd-shim-rust.log";
 pub const SETTINGS: &str = "/etc/containerd-shim-rust/config.toml";
+/// What a package ships, such as the Talos extension.
+pub const SHIPPED_SETTINGS: &str = "/usr/local/etc/containerd-shim-rust/config.toml";
+/// Talos lets its operator create files only under `/var`.
+pub const TALOS_SETTINGS: &str = "/var/etc/containerd-shim-rust/config.toml";
 /// At the top of each hierarchy.
 pub const ABANDONED_CGROUP: &str = "containerd-shim-rust-abandoned";
 pub const SOCKETS: &str = "/run/containerd/s";
-pub const SECCOMP_CACHE: &str = "/run/containerd-shim-seccomp";
 
 pub fn digest(bytes: &[u8]) -> String {
     format!("{:x}", Sha256::digest(bytes))

@@ -3,20 +3,32 @@
 use std::path::Path;
 
 use nix::errno::Errno;
-use runtime_spec::settings::{MAX_BYTES, Settings};
+use runtime_spec::settings::{Layers, MAX_BYTES, Settings};
 
 use crate::error::{Context, Result, Tolerate};
 use crate::{files, names};
 
 /// `chosen` is the runtime option `ConfigPath`.
 pub fn read(chosen: Option<&Path>) -> Result<Settings> {
-    let path = chosen.unwrap_or(Path::new(names::SETTINGS));
-    let bytes = files::read_at_most(path, MAX_BYTES + 1).tolerate(Errno::ENOENT);
-    match bytes.context(format_args!("read {path:?}"))? {
-        Some(bytes) => Settings::parse(&bytes).context(path.display()),
-        None => {
-            chosen.inspect(|path| log::warn!("{path:?} does not exist, so the defaults apply"));
-            Ok(Settings::default())
+    Ok(layers(chosen)?.settings()?)
+}
+
+pub fn layers(chosen: Option<&Path>) -> Result<Layers> {
+    let mut layers = Layers::default();
+    for path in paths(chosen) {
+        let bytes = files::read_at_most(path, MAX_BYTES + 1).tolerate(Errno::ENOENT);
+        match bytes.context(format_args!("read {path:?}"))? {
+            Some(bytes) => layers.add(&bytes).context(path.display())?,
+            None if chosen == Some(path) => log::warn!("ConfigPath {path:?} does not exist"),
+            None => {}
         }
     }
+    Ok(layers)
+}
+
+/// A key in a later file wins.
+pub fn paths(chosen: Option<&Path>) -> Vec<&Path> {
+    let [shipped, talos, usual] =
+        [names::SHIPPED_SETTINGS, names::TALOS_SETTINGS, names::SETTINGS].map(Path::new);
+    chosen.map_or(vec![shipped, talos, usual], |path| vec![shipped, path])
 }

@@ -1,7 +1,8 @@
 //! `make bench`: this shim beside the stock one, in one run. `docs/performance.md` gives the method.
 //!
-//! Arguments name the parts to run: pods, output, pod-count, exec-count and mount-count.
+//! Arguments name the parts to run: pods, logging, output, mount-count, exec-count, pod-count and bounds.
 
+mod bounds;
 mod measures;
 mod report;
 
@@ -33,8 +34,9 @@ fn main() {
     );
 
     // Each with its number of rounds. The runtimes take turns within a round.
-    let parts: [(&str, u32, Measure); 5] = [
+    let parts: [(&str, u32, Measure); 6] = [
         ("pods", 40, measures::pod_life),
+        ("logging", 1, measures::logging),
         ("output", 3, measures::output),
         ("mount-count", 15, measures::mount_count),
         ("exec-count", 3, measures::exec_count),
@@ -64,5 +66,14 @@ fn main() {
             "\nA directory made for a missing hostPath lasted {median:.1} ms (at most {longest:.1})."
         );
         println!("The chart is in {}", lab::program("performance.svg").display());
+    }
+    if wanted.is_empty() || wanted.iter().any(|it| it == "bounds") {
+        let (table, all_held) = bounds::measure(&node);
+        print!("\n{table}");
+        if !all_held {
+            drop(node);
+            eprintln!("A bound of docs/guarantees.md was exceeded.");
+            std::process::exit(1);
+        }
     }
 }

@@ -17,7 +17,7 @@ pub const HEADLINES: [&str; 4] = [
     "Pod start, ms",
     "ExecSync `true`, ms",
     "Stop and remove, ms",
-    "Shims' anonymous memory per pod, kB",
+    "Memory per pod that logs, PSS, kB",
 ];
 /// Back to back, the kernel's grace periods would overlap, as they never do for probes.
 const GAP: Duration = Duration::from_millis(30);
@@ -35,8 +35,26 @@ pub fn pod_life(node: &Node, runtime: &str, note: Note) {
     sleep(GAP);
     note("CPU per exec, containerd's included, ms", (cpu_in_milliseconds("") - before) / 10.0);
     note("ContainerStats, ms", timed(|| container.stats()).1);
-    note(HEADLINES[3], shims().iter().map(|pid| procs::anonymous_kilobytes(*pid) as f64).sum());
     note(HEADLINES[2], timed(|| pod.remove().unwrap()).1);
+    await_no_shims();
+}
+
+/// Each pod logs a line a second on both streams.
+pub fn logging(node: &Node, runtime: &str, note: Note) {
+    const PODS: usize = 50;
+    let start = |_| {
+        let pod = node.try_pod(runtime, |_| {}).unwrap();
+        pod.run("while sleep 1; do echo out; echo error >&2; done");
+        pod
+    };
+    let pods: Vec<_> = (0..PODS).map(start).collect();
+    sleep(Duration::from_secs(20));
+    let per_pod =
+        |pids: Vec<i32>| pids.iter().map(proportional_kilobytes).sum::<f64>() / PODS as f64;
+    note(HEADLINES[3], per_pod(shims()));
+    note("Of that, the copiers', kB", per_pod(named(&["shim:copy"])));
+    note("Of that, the keepers', kB", per_pod(named(&["shim:keep"])));
+    drop(pods);
     await_no_shims();
 }
 
@@ -55,9 +73,11 @@ pub fn output(node: &Node, runtime: &str, note: Note) {
         let task = draft.create().unwrap();
         let meter = cpu_accounts().join("meter");
         fs::create_dir(&meter).unwrap();
-        fs::write(meter.join("cgroup.procs"), shims()[0].to_string()).unwrap();
+        // Until it starts, init has a helper's name.
+        for pid in shims().into_iter().filter(|pid| *pid != task.pid()) {
+            let _ = fs::write(meter.join("cgroup.procs"), pid.to_string());
+        }
 
-        // Its helpers are in that cgroup too.
         let cpu = || cpu_in_milliseconds("meter");
         let (before, mut buffer) = (cpu(), vec![0; 64 << 10]);
         task.start().unwrap();
@@ -135,8 +155,8 @@ pub fn pod_count(node: &Node, runtime: &str, note: Note) {
         }
         sleep(Duration::from_secs(2));
         let shims = shims();
-        let memory: u64 = shims.iter().map(|pid| procs::anonymous_kilobytes(*pid)).sum();
-        note(&format!("With {count} pods: memory per pod, kB"), memory as f64 / count as f64);
+        let memory: f64 = shims.iter().map(proportional_kilobytes).sum();
+        note(&format!("With {count} pods: memory per pod, kB"), memory / count as f64);
         let wakings = || shims.iter().map(wakings_of).sum::<f64>();
         let before = wakings();
         sleep(Duration::from_secs(10));
@@ -187,12 +207,26 @@ fn timed<T>(work: impl FnOnce() -> T) -> (T, f64) {
     (work(), start.elapsed().as_secs_f64() * 1e3)
 }
 
-/// With their relays.
+/// With all their helpers.
 fn shims() -> Vec<i32> {
-    let is_shim = |stat: &procfs::process::Stat| {
-        ["containerd-shim", "shim:relay"].contains(&&*stat.comm) && stat.state != 'Z'
+    named(&["containerd-shim", "shim:"])
+}
+
+fn named(prefixes: &[&str]) -> Vec<i32> {
+    let is_named = |stat: &procfs::process::Stat| {
+        prefixes.iter().any(|prefix| stat.comm.starts_with(prefix)) && stat.state != 'Z'
     };
-    procs::all().into_iter().filter(is_shim).map(|stat| stat.pid).collect()
+    procs::all().into_iter().filter(is_named).map(|stat| stat.pid).collect()
+}
+
+/// With a server's files in memory, which nothing maps.
+fn proportional_kilobytes(pid: &i32) -> f64 {
+    let text = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap_or_default();
+    let line = text.lines().find_map(|line| line.strip_prefix("Pss:"));
+    let is_server = procs::stat(*pid).is_some_and(|it| it.comm == "containerd-shim");
+    let files = if is_server { procs::memory_file_bytes(*pid) } else { 0 };
+    line.map_or(0.0, |line| line.trim_end_matches("kB").trim().parse().unwrap())
+        + files as f64 / 1024.0
 }
 
 fn await_no_shims() {

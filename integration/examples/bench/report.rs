@@ -82,6 +82,8 @@ fn percentile(sorted: &[f64], rank: usize) -> f64 {
 }
 
 fn figure(value: f64) -> String {
+    // An empty sum is minus zero.
+    let value = value.abs();
     let decimals = if value >= 100.0 || value == 0.0 {
         0
     } else if value >= 1.0 {

@@ -16,6 +16,10 @@ fn main() {
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["pause"] => pause(),
         ["witness"] => witness(),
+        ["leave-main-thread"] => {
+            std::thread::spawn(pause);
+            sys::try_syscall(libc::SYS_exit, &[]);
+        }
         ["allocate"] => allocate(),
         ["write", size, count] => {
             let block = vec![b'\n'; size.parse().unwrap()];

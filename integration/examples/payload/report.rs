@@ -121,9 +121,9 @@ impl Report {
                 (mount.split(' ').collect(), filesystem.split(' ').collect());
             let propagation: Vec<_> =
                 mount[6..].iter().filter_map(|tag| tag.split(':').next()).collect();
-            // The layers' paths differ from one container to the next.
-            let options: Vec<_> =
-                filesystem[2].split(',').filter(|option| !option.contains("dir=")).collect();
+            // The layers' paths differ between containers, and a mask's limits between runc's releases.
+            let options = filesystem[2].replace(",size=4k,nr_inodes=1", "");
+            let options: Vec<_> = options.split(',').filter(|it| !it.contains("dir=")).collect();
             let mut key = format!("mount {} ({})", mount[4], filesystem[0]);
             while self.0.contains_key(&key) {
                 key.push('+');

@@ -1,43 +1,37 @@
-//! What kubelet expects of a machine, made inside the test's namespaces.
+//! What kubelet expects of a machine, made inside the test's namespaces or the guest.
 
 use std::fs;
 use std::path::Path;
 
 use nix::mount::{MntFlags, umount2};
 
-use super::{MANIFESTS, NODE};
-use crate::{json, shell, wait_until};
-
-/// kubelet sets these, which belong to the whole machine. It gets copies.
-const SYSCTLS: [(&str, u32); 6] = [
-    ("kernel/keys/root_maxbytes", 25_000_000),
-    ("kernel/keys/root_maxkeys", 1_000_000),
-    ("kernel/panic", 10),
-    ("kernel/panic_on_oops", 1),
-    ("vm/overcommit_memory", 1),
-    ("vm/panic_on_oom", 0),
-];
+use super::{KUBELET_CONFIG, MANIFESTS, NODE};
+use crate::node::HOME;
+use crate::{is_guest, json, shell, sysctls, wait_until};
 
 pub fn prepare() {
     nix::unistd::sethostname(NODE).unwrap();
-    // A user namespace may mount proc only while one with nothing on top of it is about.
-    shell("mount --make-private /proc; mkdir /run/proc /run/sysctls; mount -t proc proc /run/proc");
-    for (index, (name, value)) in SYSCTLS.iter().enumerate() {
+    shell(&format!("mkdir -p {MANIFESTS} /var/lib/kubelet {HOME}"));
+    if is_guest() {
+        // Its kernel cannot idmap a tmpfs, as a pod with a user namespace needs.
         shell(&format!(
-            "echo {value} >/run/sysctls/{index}; mount --bind /run/sysctls/{index} /proc/sys/{name}"
+            "for it in /var/lib/kubelet {HOME}; do mount --bind $(mktemp -d) $it; chmod 755 $it; done"
         ));
+    } else {
+        sysctls::cover();
+        shell("mount -t tmpfs tmpfs /var/lib/kubelet");
     }
-    shell(&format!(
-        "mkdir -p {MANIFESTS} /var/lib/kubelet; mount -t tmpfs tmpfs /var/lib/kubelet
-         ip link add uplink up type bridge; ip address add 10.77.0.1/24 dev uplink
-         ip route add default dev uplink"
-    ));
+    shell(
+        "ip link add uplink up type bridge; ip address add 10.77.0.1/24 dev uplink
+         ip route add default dev uplink",
+    );
     let settings = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
         "staticPodPath": MANIFESTS,
         "authentication": {"anonymous": {"enabled": true}, "webhook": {"enabled": false}},
         "authorization": {"mode": "AlwaysAllow"},
+        "cgroupDriver": if is_guest() { "systemd" } else { "cgroupfs" },
         "resolvConf": "/dev/null",
         "volumePluginDir": "/run/flex",
         "makeIPTablesUtilChains": false,
@@ -47,16 +41,17 @@ pub fn prepare() {
         "imageGCHighThresholdPercent": 100,
         // It may lack CAP_SYS_RESOURCE.
         "oomScoreAdj": 0,
-        "featureGates": {"KubeletInUserNamespace": true, "ImageVolume": true},
+        "featureGates": {"KubeletInUserNamespace": !is_guest(), "ImageVolume": true},
     });
-    fs::write("/etc/kubernetes/kubelet.json", settings.to_string()).unwrap();
+    fs::write(KUBELET_CONFIG, settings.to_string()).unwrap();
 }
 
 /// One key and one token serve every part.
 pub fn write_credentials(kubeconfig: &str) {
     let token = shell(
         "cd /etc/kubernetes
-         openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=lab -addext subjectAltName=IP:127.0.0.1
+         openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=lab -addext subjectAltName=IP:127.0.0.1 \\
+           -addext basicConstraints=critical,CA:FALSE
          token=$(openssl rand -hex 16); echo $token,admin,admin,system:masters >tokens; printf $token",
     );
     let server = json!({"server": "https://127.0.0.1:6443", "certificate-authority": "/etc/kubernetes/cert"});
@@ -72,11 +67,15 @@ pub fn write_credentials(kubeconfig: &str) {
 }
 
 pub fn has_no_pods() -> bool {
-    shell("ls /var/lib/kubelet/pods; find /sys/fs/cgroup -type d -path '*/kubepods/*pod*' 2>/dev/null || true").is_empty()
+    shell("ls /var/lib/kubelet/pods; find /sys/fs/cgroup -type d -path '*/kubepods*' -name '*pod[0-9a-f]*' 2>/dev/null || true").is_empty()
 }
 
-/// Only its own three, so that a pod's would still count as left behind.
+/// Its own three. Call it once [`has_no_pods`] holds.
 pub fn remove_kubelets_cgroups() {
+    if is_guest() {
+        shell("systemctl stop kubepods.slice");
+        return;
+    }
     shell(
         "find /sys/fs/cgroup -depth -type d '(' -name burstable -o -name besteffort -o -name kubepods ')' -delete",
     );

@@ -7,15 +7,23 @@ use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 use std::{env, thread};
 
 use nix::sys::signal::{SIGKILL, SIGTERM};
 
-use crate::{IMAGE, Node, Value, direct, json, run, shell, shipped, wait_for, wait_until};
+use crate::{
+    IMAGE, Node, PATIENCE, STOCK_RUNTIME, Value, direct, is_guest, json, run, shell, shipped,
+    wait_until, wait_within,
+};
 
 pub const NODE: &str = "node1";
 pub const MANIFESTS: &str = "/etc/kubernetes/manifests";
+pub const KUBELET_CONFIG: &str = "/var/lib/kubelet/config.yaml";
 const KUBECONFIG: &str = "/etc/kubernetes/kubeconfig";
+const KUBELET_FLAGS: &str = "--node-ip=10.77.0.1 -v=2";
+const KEY: &str = "/etc/kubernetes/key";
+const CERT: &str = "/etc/kubernetes/cert";
 
 pub struct Cluster<'a> {
     pub node: &'a Node,
@@ -25,18 +33,60 @@ pub struct Cluster<'a> {
     kubelet: RefCell<Option<Child>>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum ControlPlane {
+    None,
+    /// With its etcd. A pod must name its node.
+    ApiServer,
+    Whole,
+}
+
 /// Runs a test on a whole cluster. Its containerd has only what `rust-shimctl install` with these
 /// arguments gives it.
 pub fn test(install: &[&str], body: impl FnOnce(&Cluster)) {
-    with_kubelet(install, true, body);
+    with_kubelet(Some(install), ControlPlane::Whole, body);
+}
+
+/// The same on a node that has neither the handler nor the binary.
+pub fn bare_test(body: impl FnOnce(&Cluster)) {
+    with_kubelet(None, ControlPlane::Whole, body);
 }
 
 /// The same with static pods only, as on a control plane that is starting.
 pub fn standalone_test(body: impl FnOnce(&Cluster)) {
-    with_kubelet(&["--default"], false, body);
+    with_kubelet(Some(&["--default"]), ControlPlane::None, body);
 }
 
-fn with_kubelet(install: &[&str], has_control_plane: bool, body: impl FnOnce(&Cluster)) {
+/// The same in the guest, with the systemd driver. Of the control plane, only the API server runs.
+pub fn guest_test(body: impl FnOnce(&Cluster)) {
+    if !is_guest() || env::var_os("LAB_SYSTEMD").is_none() {
+        return crate::cannot_run("it needs the guest, which the suite `guest-kubernetes` boots");
+    }
+    with_kubelet(Some(&[]), ControlPlane::ApiServer, body);
+}
+
+/// Kubernetes' programs are slower under emulation than anything else here.
+fn patience() -> Duration {
+    if is_guest() { PATIENCE * 4 } else { PATIENCE }
+}
+
+/// containerd's config before the shim is installed.
+fn stock_config(node: &Node) -> String {
+    let mut config = "version = 3\n".to_owned() + &node.plain_config(3).concat();
+    if node.setup.systemd {
+        config += &format!(
+            "[plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.runc]\n\
+             runtime_type = '{STOCK_RUNTIME}'\noptions = {{ SystemdCgroup = true }}\n"
+        );
+    }
+    config
+}
+
+fn with_kubelet(
+    install: Option<&[&str]>,
+    control_plane: ControlPlane,
+    body: impl FnOnce(&Cluster),
+) {
     let Some(programs) = env::var_os("LAB_KUBERNETES") else {
         return crate::cannot_run("it needs Kubernetes: install micromamba, or set LAB_KUBERNETES");
     };
@@ -45,25 +95,34 @@ fn with_kubelet(install: &[&str], has_control_plane: bool, body: impl FnOnce(&Cl
     }
     crate::test(|node| {
         fs::remove_file(crate::SETTINGS).unwrap();
-        fs::write(node.config_file(), "version = 3\n".to_owned() + &node.plain_config(3).concat())
-            .unwrap();
-        run(&mut node.ctl(&[&["install"], install].concat()));
+        fs::write(node.config_file(), stock_config(node)).unwrap();
+        match install {
+            Some(flags) => drop(run(&mut node.ctl(&[&["install"], flags].concat()))),
+            None => fs::remove_file(node.shim()).unwrap(),
+        }
         node.restart_containerd(SIGTERM);
         node.await_cri();
         let (programs, logs) = (programs.into(), node.scratch());
         let mut cluster =
             Cluster { node, programs, logs, control_plane: Vec::new(), kubelet: None.into() };
-        if has_control_plane {
-            cluster.start_control_plane();
+        if control_plane != ControlPlane::None {
+            cluster.start_api_server(control_plane);
+        }
+        if control_plane == ControlPlane::Whole {
+            cluster.start_controllers();
         }
         cluster.start_kubelet();
-        if has_control_plane {
+        if control_plane != ControlPlane::None && install.is_some() {
             cluster.kubectl(&[
                 "apply",
                 "-f",
                 shipped("packaging/kubernetes/runtimeclass.yaml").to_str().unwrap(),
             ]);
+        }
+        if control_plane != ControlPlane::None {
             cluster.await_success(&["wait", "--for=condition=Ready", "--timeout=1s", "node", NODE]);
+        }
+        if control_plane == ControlPlane::Whole {
             cluster.await_success(&["get", "serviceaccount", "default"]);
         }
         body(&cluster);
@@ -93,6 +152,12 @@ impl Cluster<'_> {
         command
     }
 
+    pub fn helm_command(&self, args: &[&str]) -> Command {
+        let mut command = Command::new(Path::new(&env::var_os("LAB_HELM").unwrap()).join("helm"));
+        command.env_clear().env("HOME", &self.logs).env("KUBECONFIG", KUBECONFIG).args(args);
+        command
+    }
+
     #[track_caller]
     pub fn kubectl(&self, args: &[&str]) -> String {
         run(&mut self.kubectl_command(args))
@@ -117,7 +182,7 @@ impl Cluster<'_> {
     /// Returns the object once `holds` is true of it.
     #[track_caller]
     pub fn await_object(&self, what: &str, state: &str, holds: impl Fn(&Value) -> bool) -> Value {
-        wait_for(&format!("{what} {state}"), || Some(self.get(what)).filter(&holds))
+        wait_within(patience(), &format!("{what} {state}"), || Some(self.get(what)).filter(&holds))
     }
 
     #[track_caller]
@@ -138,11 +203,28 @@ impl Cluster<'_> {
     }
 
     pub fn start_kubelet(&self) {
-        let mut args = "--config=/etc/kubernetes/kubelet.json --node-ip=10.77.0.1 -v=2".to_owned();
+        let mut args = format!("--config={KUBELET_CONFIG} {KUBELET_FLAGS}");
         if !self.control_plane.is_empty() {
             args += &format!(" --kubeconfig={KUBECONFIG}");
         }
         self.kubelet.replace(Some(self.daemon("kubelet", &args)));
+    }
+
+    /// As on Talos: its config is elsewhere, its pods come from `url`, and it sees an empty directory of
+    /// its own in place of `hidden`.
+    pub fn restart_kubelet_apart(&self, url: &str, hidden: &Path) {
+        const CONFIG: &str = "/etc/kubernetes/kubelet.yaml";
+        self.stop_kubelet();
+        let mut config: Value = serde_json::from_slice(&fs::read(KUBELET_CONFIG).unwrap()).unwrap();
+        (config["staticPodPath"], config["staticPodURL"]) = ("".into(), url.into());
+        fs::write(CONFIG, config.to_string()).and(fs::remove_file(KUBELET_CONFIG)).unwrap();
+        let (script, kubelet) = (self.logs.join("apart.sh"), self.programs.join("kubelet"));
+        let lines = format!(
+            "mount -t tmpfs tmpfs {hidden:?}\nexec {kubelet:?} --config={CONFIG} {KUBELET_FLAGS}"
+        );
+        fs::write(&script, lines).unwrap();
+        let args = format!("--mount --propagation slave sh -e {}", script.display());
+        self.kubelet.replace(Some(self.daemon("/usr/bin/unshare", &args)));
     }
 
     pub fn stop_kubelet(&self) {
@@ -176,24 +258,30 @@ impl Cluster<'_> {
         self.start_kubelet();
     }
 
-    fn start_control_plane(&mut self) {
+    fn start_api_server(&mut self, control_plane: ControlPlane) {
         machine::write_credentials(KUBECONFIG);
         let etcd = self.daemon("etcd", "--data-dir=/run/etcd --unsafe-no-fsync");
-        let [key, cert] = ["key", "cert"].map(|name| format!("/etc/kubernetes/{name}"));
-        let server = format!(
-            "--etcd-servers=http://127.0.0.1:2379 --tls-cert-file={cert} --tls-private-key-file={key}
+        let mut server = format!(
+            "--etcd-servers=http://127.0.0.1:2379 --tls-cert-file={CERT} --tls-private-key-file={KEY}
              --token-auth-file=/etc/kubernetes/tokens --authorization-mode=RBAC --allow-privileged
-             --service-account-key-file={key} --service-account-signing-key-file={key}
+             --service-account-key-file={KEY} --service-account-signing-key-file={KEY}
              --service-account-issuer=lab --service-cluster-ip-range=10.96.0.0/24
              --advertise-address=10.77.0.1 --kubelet-preferred-address-types=InternalIP
              --feature-gates=MutatingAdmissionPolicy=true,ImageVolume=true
              --runtime-config=admissionregistration.k8s.io/v1beta1=true"
         );
+        if control_plane == ControlPlane::ApiServer {
+            // These leave work for the controllers, without which no pod would run.
+            server += " --disable-admission-plugins=ServiceAccount,TaintNodesByCondition";
+        }
         self.control_plane.extend([etcd, self.daemon("kube-apiserver", &server)]);
         self.await_success(&["get", "--raw", "/readyz"]);
+    }
+
+    fn start_controllers(&mut self) {
         let client = format!("--kubeconfig={KUBECONFIG} --leader-elect=false --secure-port=0");
         let manager = format!(
-            "{client} --service-account-private-key-file={key} --root-ca-file={cert} --flex-volume-plugin-dir=/run/flex"
+            "{client} --service-account-private-key-file={KEY} --root-ca-file={CERT} --flex-volume-plugin-dir=/run/flex"
         );
         self.control_plane.extend([
             self.daemon("kube-controller-manager", &manager),
@@ -202,7 +290,8 @@ impl Cluster<'_> {
     }
 
     fn daemon(&self, name: &str, args: &str) -> Child {
-        let log = File::options().create(true).append(true).open(self.logs.join(name)).unwrap();
+        let log = self.logs.join(Path::new(name).file_name().unwrap());
+        let log = File::options().create(true).append(true).open(log).unwrap();
         let mut command = Command::new(self.programs.join(name));
         command
             .args(args.split_whitespace())
@@ -219,8 +308,8 @@ impl Cluster<'_> {
 
     #[track_caller]
     fn await_success(&self, args: &[&str]) {
-        wait_until(&format!("kubectl {args:?} succeeds"), || {
-            self.kubectl_command(args).output().unwrap().status.success()
+        wait_within(patience(), &format!("kubectl {args:?} succeeds"), || {
+            self.kubectl_command(args).output().unwrap().status.success().then_some(())
         });
     }
 

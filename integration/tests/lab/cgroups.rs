@@ -1,8 +1,14 @@
 //! These run on cgroup v1, on the hybrid layout and on v2.
 
+use std::collections::BTreeSet;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
 use containerd_shim_protos::{cgroups, cgroups_v2};
 use lab::task::{Code, Status, Task};
-use lab::{Node, Spec, assert_contains, json, wait_until};
+use lab::{Node, Spec, ask, assert_contains, json, wait_until};
+use nix::sys::signal::SIGTERM;
+use nix::sys::stat::{Mode, umask};
 
 const MIB: u64 = 1 << 20;
 
@@ -66,6 +72,133 @@ fn limits_reach_the_kernel_and_update_changes_only_what_it_names() {
             task.update(json!({"memory": {"limit": "much"}})).unwrap_err().code(),
             Code::InvalidArgument
         );
+    });
+}
+
+#[test]
+fn limits_that_bound_each_other_change_together_and_zero_pids_are_no_limit() {
+    lab::test(|node| {
+        let spec =
+            Spec::idle().set("linux.resources.cpu", json!({"quota": 80_000, "burst": 60_000}));
+        let task = node.launch(spec.set("linux.resources.pids.limit", 50));
+        for (quota, burst) in [("20000", "10000"), ("80000", "60000")] {
+            let [cpu_quota, cpu_burst] = [quota, burst].map(|it| it.parse::<u32>().unwrap());
+            task.update(
+                json!({"cpu": {"quota": cpu_quota, "burst": cpu_burst}, "pids": {"limit": 0}}),
+            )
+            .unwrap();
+            assert_files(
+                node,
+                &task,
+                &[
+                    ["cpu.cfs_quota_us", quota, "cpu.max", &format!("{quota} 100000")],
+                    ["cpu.cfs_burst_us", burst, "cpu.max.burst", burst],
+                    ["pids.max", "max", "pids.max", "max"],
+                ],
+            );
+        }
+    });
+}
+
+#[test]
+fn an_update_that_the_kernel_refuses_leaves_every_limit_as_it_was() {
+    lab::test(|node| {
+        let limits = |pids: u32, memory: u64, cpus: &str, quota: u32| json!({"pids": {"limit": pids}, "memory": {"limit": memory, "swap": memory}, "cpu": {"cpus": cpus, "quota": quota}});
+        let task =
+            node.launch(Spec::idle().set("linux.resources", limits(50, 64 * MIB, "0-1", 50_000)));
+        let mut over_its_quota = limits(10, 32 * MIB, "0", 20_000);
+        over_its_quota["cpu"]["burst"] = 70_000.into();
+        assert_contains(task.update(over_its_quota).unwrap_err().message(), "70000");
+        task.update(json!({"cpu": {"shares": 512}})).unwrap();
+        task.update(json!({"cpu": {"idle": 1, "burst": 90_000}})).unwrap_err();
+        assert_files(
+            node,
+            &task,
+            &[
+                ["pids.max", "50", "pids.max", "50"],
+                ["cpu.shares", "512", "cpu.weight", "59"],
+                ["memory.limit_in_bytes", "67108864", "memory.max", "67108864"],
+                ["cpuset.cpus", "0-1", "cpuset.cpus", "0-1"],
+                ["cpu.cfs_quota_us", "50000", "cpu.max", "50000 100000"],
+            ],
+        );
+    });
+}
+
+#[test]
+fn an_exec_runs_at_the_limit_of_processes_and_counts_against_it() {
+    lab::test(|node| {
+        for limit in [1, 2] {
+            let task = node.launch(Spec::idle().set("linux.resources.pids.limit", limit));
+            let exec = task.exec("exec payload pause");
+            exec.streams.stdout.wait_for("waiting");
+            let cgroups = |pid| fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap();
+            assert_eq!(cgroups(exec.pid()), cgroups(task.pid()));
+            assert_eq!(task.read_cgroup("pids.max"), limit.to_string());
+            assert_contains(task.exec("true & wait").finish().stderr, "can't fork");
+        }
+    });
+}
+
+#[test]
+fn cgroups_nested_deeper_than_a_path_can_reach_are_listed_and_removed() {
+    lab::test(|node| {
+        let task =
+            node.launch(Spec::shell("sleep 1000 & exec payload pause").host_namespace("pid"));
+        task.streams.stdout.wait_for("waiting");
+        let child = task.pids().unwrap().iter().map(|it| it.pid).max().unwrap();
+        // On v2 they are one.
+        for cgroup in BTreeSet::from(["pids", "freezer", "unified"].map(|it| task.cgroup(it))) {
+            // The shell's own `cd` would go by the whole path.
+            let descend = "mkdir $0 && exec env -C $0 sh -c \"$1\" $0 \"$1\" $(($2 + 1))";
+            let script =
+                format!("if [ $2 = 20 ]; then echo {child} >cgroup.procs; else {descend}; fi");
+            if cgroup.exists() {
+                let mut nest = std::process::Command::new("sh");
+                nest.current_dir(cgroup).args(["-c", &script, &"x".repeat(250), &script, "0"]);
+                lab::run(&mut nest);
+            }
+        }
+        assert_eq!(task.pids().unwrap().len(), 2);
+    });
+}
+
+#[test]
+fn containerds_umask_does_not_reach_a_cgroup() {
+    lab::test(|node| {
+        let usual = umask(Mode::empty());
+        node.restart_containerd(SIGTERM);
+        umask(usual);
+        let task = node.launch(Spec::idle());
+        assert_eq!(task.cgroup("pids").metadata().unwrap().mode() & 0o777, 0o755);
+        drop(task);
+        node.restart_containerd(SIGTERM);
+    });
+}
+
+#[test]
+fn a_cgroup_that_cannot_be_read_is_not_taken_for_an_empty_one() {
+    lab::test(|node| {
+        let bundle = node.write_bundle(node.draft(Spec::idle()));
+        let shim = bundle.start_shim(b"");
+        let listed = fs::read_to_string(format!("/proc/{}/cgroup", shim.launch(&bundle))).unwrap();
+        let path = listed.lines().next().unwrap().splitn(3, ':').nth(2).unwrap();
+        let files = lab::shell(&format!(
+            "ls -d /sys/fs/cgroup/*{path}/cgroup.procs /sys/fs/cgroup/*{path}/pids.current \
+             /sys/fs/cgroup{path}/cgroup.procs /sys/fs/cgroup{path}/pids.current 2>/dev/null || true"
+        ));
+        // Reading this at its start fails with EIO.
+        files
+            .lines()
+            .for_each(|file| drop(lab::shell(&format!("mount --bind /proc/1/mem {file}"))));
+        let pids = ask!(shim, "Pids", PidsRequest { id: &bundle.id }).map(drop);
+        let stats = ask!(shim, "Stats", StatsRequest { id: &bundle.id }).map(drop);
+        files.lines().for_each(|file| nix::mount::umount(file).unwrap());
+        shim.remove(&bundle.id);
+        ask!(shim, "Shutdown", ShutdownRequest {}).unwrap();
+        for answer in [pids, stats] {
+            assert_contains(answer.unwrap_err().message, "i/o error");
+        }
     });
 }
 

@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::Path;
 
-use lab::faults::while_swapping;
+use lab::faults::{Mounted, while_swapping};
 use lab::streams::Io;
 use lab::task::Draft;
 use lab::{Node, Spec, assert_contains, json, procs, shell, wait_until};
@@ -227,9 +227,11 @@ fn cve_2025_52565_a_terminal_comes_from_devpts() {
     lab::test(|node| {
         let terminal = Io { terminal: true, ..Io::default() };
         for (fake, cause) in
-            [("echo text >ptmx", "not the character device"), ("mknod ptmx c 5 2", "/dev/pts/ptmx")]
+            [("echo text >ptmx", "not the character device"), ("mknod ptmx c 5 2", "not on devpts")]
         {
+            // A node opens a terminal of whichever devpts is mounted beside it.
             let pts = node.scratch();
+            let _foreign = Mounted::at(pts.join("pts"), "-t devpts devpts");
             shell(&format!("cd {pts:?}; {fake}"));
             let spec = Spec::idle().unmount("/dev/pts").bind(pts, "/dev/pts", "rbind");
             assert_contains(node.draft(spec).io(terminal.clone()).refusal(), cause);
@@ -299,7 +301,11 @@ fn an_id_or_cgroup_path_cannot_climb() {
                 shim.call::<containerd_shim_protos::api::Empty>("Create", &request).unwrap_err();
             assert_contains(refusal.message, "is not a name");
         }
-        for path in ["/lab/../climbed", "../climbed", "lab.slice:../a:b"] {
+        let climbing = Spec::shell("cut -d: -f3 /proc/self/cgroup | sort -u");
+        let path = node.output(climbing.set("linux.cgroupsPath", "/../../lab/a/../climber"));
+        assert_eq!(path, "/lab/climber\n");
+        let scope = node.setup.systemd.then_some("lab.slice:../a:b");
+        for path in ["/lab/..", "/..", "a/../.."].into_iter().chain(scope) {
             assert_contains(
                 node.refusal(Spec::idle().set("linux.cgroupsPath", path)),
                 "linux.cgroupsPath",

@@ -1,5 +1,6 @@
 //! What a process is and may do, as init and as an exec.
 
+use std::collections::BTreeMap;
 use std::fs;
 
 use lab::streams::Io;
@@ -83,12 +84,30 @@ fn user_groups_capabilities_and_limits_are_the_specs() {
 #[test]
 fn an_exec_that_says_nothing_is_confined_like_init() {
     lab::test(|node| {
-        let task = node.launch(Spec::idle().capabilities(&["KILL"]));
-        let bare = json!({"args": ["/bin/grep", "CapBnd", "/proc/self/status"], "cwd": "/"});
-        assert_eq!(
-            task.try_exec(bare, Io::default()).unwrap().finish().success(),
-            "CapBnd:\t0000000000000020\n"
-        );
+        let denial = json!([{"names": ["chroot"], "action": "SCMP_ACT_ERRNO"}]);
+        let spec = Spec::shell("payload report; exec payload pause")
+            .capabilities(&["KILL"])
+            .new_namespace("cgroup")
+            .set("linux.seccomp", json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": denial}))
+            .set("linux.personality.domain", "LINUX32")
+            .set("process.rlimits", json!([{"type": "RLIMIT_NOFILE", "soft": 100, "hard": 200}]))
+            .set("process.scheduler", json!({"policy": "SCHED_BATCH", "nice": 5}))
+            .set("process.ioPriority", json!({"class": "IOPRIO_CLASS_IDLE"}))
+            .set("process.oomScoreAdj", 500)
+            .set("process.user.umask", 0o27);
+        let task = node.launch(spec);
+        task.streams.stdout.wait_for("waiting");
+        let bare = json!({"args": ["/bin/payload", "report"], "cwd": "/"});
+        let as_exec = task.try_exec(bare, Io::default()).unwrap().finish().success();
+        let as_init = task.streams.stdout.so_far().replace("waiting", "");
+        let [as_init, as_exec] = [as_init, as_exec].map(|text| {
+            let mut report: BTreeMap<String, String> = serde_json::from_str(&text).unwrap();
+            // Init's report comes from its shell's child.
+            report.retain(|key, _| !key.starts_with("env") && key != "leads its session");
+            report
+        });
+        assert_eq!(as_init["status CapEff"], "0000000000000020");
+        assert_eq!(as_exec, as_init);
     });
 }
 
@@ -182,5 +201,25 @@ fn the_default_profile_denies_old_calls_and_hides_newer_ones() {
         container.wait_for_log("waiting");
         assert_contains(container.log(), "EPERM\nENOSYS\n");
         assert_eq!(container.output(&calls), "EPERM\nENOSYS\n");
+    });
+}
+
+#[test]
+fn a_rule_holds_for_a_call_that_is_newer_than_libseccomp() {
+    lab::test(|node| {
+        let rule = json!({"names": ["statmount", "mseal", "of_next_year"], "action": "SCMP_ACT_ERRNO", "errnoRet": libc::EXDEV});
+        let profile = json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [rule]});
+        let spec = Spec::shell("payload syscall 457; payload syscall 462");
+        assert_eq!(node.output(spec.set("linux.seccomp", profile)), "EXDEV\nEXDEV\n");
+        node.wait_for_log("of_next_year");
+    });
+}
+
+#[test]
+fn an_exec_runs_after_inits_main_thread_has_left() {
+    lab::test(|node| {
+        let task = node.launch(Spec::new(&["payload", "leave-main-thread"]).set("hostname", "box"));
+        lab::wait_until("it has left", || lab::procs::stat(task.pid()).unwrap().state == 'Z');
+        assert_eq!(task.output("hostname; ls /bin/payload"), "box\n/bin/payload\n");
     });
 }

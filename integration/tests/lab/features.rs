@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixListener;
 
 use containerd_shim_protos::shim::oci::Options;
-use lab::cri::{self, api};
+use lab::cri::api;
 use lab::{Spec, Value, assert_contains, json, procs, shell};
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 
@@ -115,10 +115,11 @@ fn the_shim_takes_its_cgroup_and_an_oom_score_just_above_containerds() {
         fs::create_dir(home).unwrap();
         let task = draft().launch();
         let shim = task.shim_pid();
-        // Its output brings a relay.
-        task.streams.stdout.wait_for("waiting");
         procs::await_helpers(shim, task.pid());
-        assert_eq!(shell(&format!("cat {home}/cgroup.procs")), format!("{shim}\n"));
+        assert_eq!(
+            shell(&format!("cat {home}/cgroup.procs")),
+            format!("{}\n{shim}\n{}\n", procs::keeper_of(shim).unwrap(), procs::copiers(shim)[0])
+        );
         let score =
             |pid| shell(&format!("cat /proc/{pid}/oom_score_adj")).trim().parse::<i32>().unwrap();
         assert_eq!(score(shim), score(node.containerd_pid().unwrap()) + 1);
@@ -131,17 +132,7 @@ fn the_shim_takes_its_cgroup_and_an_oom_score_just_above_containerds() {
 fn a_pod_with_a_user_namespace_owns_its_image_and_volumes() {
     lab::test(|node| {
         node.await_cri();
-        let map = vec![api::IdMapping { host_id: 200_000, container_id: 0, length: 65536 }];
-        let users = api::UserNamespace {
-            mode: api::NamespaceMode::Pod.into(),
-            uids: map.clone(),
-            gids: map.clone(),
-        };
-        let pod = node.try_pod("rust-path", |config| {
-            cri::namespaces(config).network = api::NamespaceMode::Pod.into();
-            cri::namespaces(config).userns_options = Some(users);
-        });
-        let (pod, volume) = (pod.unwrap(), node.scratch());
+        let ((pod, map), volume) = (node.mapped_pod("rust-path"), node.scratch());
         let container = pod.run_with(&["payload", "pause"], |config| {
             config.mounts.push(api::Mount {
                 container_path: "/data".into(),

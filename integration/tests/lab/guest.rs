@@ -1,6 +1,8 @@
 //! What needs a machine of its own: AppArmor, every capability, and systemd.
 
 use lab::cri::{self, api};
+use lab::streams::Io;
+use lab::task::{Draft, Status};
 use lab::{Spec, assert_contains, json, shell};
 
 #[test]
@@ -124,13 +126,88 @@ mod systemd {
         });
     }
 
+    /// The guest's own systemd and units, with next to nothing in `/etc`.
+    fn machine() -> Spec {
+        let spec = Spec::new(&["/lib/systemd/systemd"])
+            .set("process.env", ["PATH=/usr/sbin:/usr/bin", "container=lab"].as_slice())
+            .add_capability("SYS_ADMIN")
+            .new_namespace("cgroup")
+            .mount("cgroup", "/sys/fs/cgroup", "rw")
+            .mount("tmpfs", "/run", "mode=755")
+            .mount("tmpfs", "/var", "mode=755");
+        let places = ["/usr", "/bin", "/sbin", "/lib", "/lib64"];
+        places.iter().fold(spec, |spec, place| spec.bind(place, place, "rbind ro"))
+    }
+
+    /// Returns the state after the boot, that of each service, and the exit status.
+    fn boot_and_stop(draft: Draft) -> (String, String) {
+        const POWER_OFF: u32 = 38;
+        // Without one it is a first boot, which stays `initializing` at a prompt on the terminal.
+        shell(&format!("cd {:?}; mkdir etc; systemd-id128 new >etc/machine-id", draft.upper));
+        let task = draft.launch();
+        let ask = |question| task.exec(&format!("systemctl {question}")).finish().stdout;
+        let state = lab::wait_within(lab::PATIENCE * 3, "it has booted", || {
+            let state = ask("is-system-running");
+            ["running\n", "degraded\n"].contains(&&*state).then_some(state)
+        });
+        let services = ask("list-units --plain --no-legend --type=service");
+        assert_contains(&services, "systemd-journald.service");
+        task.signal(POWER_OFF, false).unwrap();
+        lab::wait_until("it has shut down", || task.status() == Status::Stopped);
+        // Its status is left out: under runc too, it is sometimes 0 and sometimes 255.
+        (state, services)
+    }
+
+    #[test]
+    fn it_boots_and_stops_as_a_containers_init_as_under_runc() {
+        lab::guest_test(|node| {
+            if node.runc().is_none() {
+                return lab::cannot_run("it needs runc 1.4, which micromamba fetches");
+            }
+            for terminal in [false, true] {
+                let draft = || node.draft(machine()).io(Io { terminal, ..Io::default() });
+                assert_eq!(boot_and_stop(draft()), boot_and_stop(draft().stock()));
+            }
+        });
+    }
+
     #[test]
     fn a_dead_shims_scope_is_stopped() {
         lab::guest_test(|node| {
             let task = node.launch(Spec::idle());
             let scope = task.cgroup("pids");
-            lab::procs::kill(task.shim_pid(), nix::sys::signal::SIGKILL);
+            lab::procs::kill_shim(task.shim_pid());
             lab::wait_until("the scope is gone", || !scope.exists());
         });
     }
+}
+
+#[test]
+fn the_kernel_kills_the_server_before_the_keeper_for_want_of_memory() {
+    lab::guest_test(|node| {
+        let task = node.launch(Spec::shell(
+            "until [ -e /tmp/end ]; do usleep 2000; done; echo last words; exit 42",
+        ));
+        let (pid, server) = (task.pid(), task.shim_pid());
+        let score =
+            |pid| shell(&format!("cat /proc/{pid}/oom_score_adj")).trim().parse::<i32>().unwrap();
+        assert!(score(lab::procs::keeper_of(server).unwrap()) < score(server));
+        for (recoveries, victim) in [(1, lab::procs::keeper_of as fn(_) -> _), (2, Some)] {
+            let server = task.shim_pid();
+            // This runs the OOM killer itself, which then takes whatever has the highest score.
+            std::fs::write(format!("/proc/{}/oom_score_adj", victim(server).unwrap()), "1000")
+                .unwrap();
+            std::fs::write("/proc/sysrq-trigger", "f").unwrap();
+            lab::wait_until("it has recovered", || {
+                node.listed_tasks()[0]["recoveries"] == recoveries
+            });
+            assert_eq!((task.pid(), task.output("echo alive")), (pid, "alive\n".into()));
+        }
+        let log = shell("dmesg");
+        assert_contains(&log, "(shim:keep) total-vm");
+        assert_contains(&log, "(containerd-shim) total-vm");
+        std::fs::write(format!("/proc/{pid}/root/tmp/end"), "").unwrap();
+        let output = task.finish();
+        assert_eq!((output.status, output.stdout.as_str()), (42, "last words\n"));
+    });
 }

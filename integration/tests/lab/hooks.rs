@@ -50,7 +50,11 @@ fn each_kind_runs_in_its_turn_and_place_with_the_state() {
         let statuses = ["creating", "creating", "creating", "created", "running", "stopped"];
         for (kind, status) in KINDS.into_iter().zip(statuses) {
             let state: Value = serde_json::from_str(&read(kind)).unwrap();
-            let pid = if kind == "poststop" { Value::Null } else { pid.into() };
+            let pid = match kind {
+                "poststop" => Value::Null,
+                "createContainer" | "startContainer" => 1.into(),
+                _ => pid.into(),
+            };
             assert_eq!(
                 json!([
                     state["id"],

@@ -5,7 +5,7 @@ use std::process::Command;
 use lab::streams::Io;
 use lab::task::{Code, Output, Status};
 use lab::{IMAGE, RUNTIME, Spec, assert_contains, procs, wait_until};
-use nix::sys::signal::Signal::{SIGKILL, SIGTERM, SIGUSR1};
+use nix::sys::signal::Signal::{SIGALRM, SIGHUP, SIGKILL, SIGTERM, SIGUSR1, SIGUSR2};
 
 #[test]
 fn ctr_runs_a_container_with_no_runc_on_the_node() {
@@ -219,7 +219,7 @@ fn shim_init_and_exec_each_lead_a_session_and_the_shim_has_one_thread() {
         let exec = tasks[0].exec("exec sleep 1000");
         let shim = tasks[0].shim_pid();
         assert_ne!(shim, tasks[1].shim_pid());
-        for pid in [shim, tasks[0].pid(), exec.pid()] {
+        for pid in [procs::keeper_of(shim).unwrap(), tasks[0].pid(), exec.pid()] {
             let stat = procs::stat(pid).unwrap();
             assert_eq!((stat.session, stat.pgrp, stat.tty_nr), (pid, pid, 0), "{}", stat.comm);
         }
@@ -256,7 +256,7 @@ fn a_dead_shims_task_is_cleaned_up_and_its_id_is_free_again() {
         let events = node.events();
         let id = {
             let task = node.launch(Spec::idle());
-            procs::kill(task.shim_pid(), SIGKILL);
+            procs::kill_shim(task.shim_pid());
             assert!(
                 events.until(task.id(), "delete").ends_with(&["exit 137".into(), "delete".into()])
             );
@@ -279,5 +279,28 @@ fn run_by_hand_it_says_what_it_is() {
         );
         let version = format!("containerd-shim-rust-v2 {}\n", env!("CARGO_PKG_VERSION"));
         assert_eq!(lab::run(Command::new(node.shim()).arg("-v")), version);
+    });
+}
+
+#[test]
+fn a_stray_signal_leaves_the_shim_alone_and_sigusr1_logs_its_state() {
+    lab::test(|node| {
+        let task = node.launch(Spec::idle());
+        for signal in [SIGUSR2, SIGHUP, SIGALRM, SIGUSR1] {
+            procs::kill(task.shim_pid(), signal);
+        }
+        node.wait_for_log(&format!("{}: init has pid {}, and is Running", task.id(), task.pid()));
+        assert_eq!(task.output("echo alive"), "alive\n");
+    });
+}
+
+#[test]
+fn a_rootless_containerd_is_refused_by_name() {
+    lab::test(|node| {
+        let mut start = Command::new("unshare");
+        start.arg("--map-root-user").arg(node.shim()).current_dir(node.scratch());
+        start.args(["-namespace", "default", "-address", "/none", "-id", "a", "start"]);
+        let said = String::from_utf8(start.output().unwrap().stderr).unwrap();
+        assert_contains(said, "rootless containerd");
     });
 }

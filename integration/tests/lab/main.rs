@@ -5,6 +5,7 @@ mod cgroups;
 mod cri;
 mod defences;
 mod differential;
+mod docker;
 mod engine;
 mod faults;
 mod features;

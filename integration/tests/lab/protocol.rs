@@ -77,7 +77,7 @@ fn start_takes_the_parameters_of_containerd_2_3() {
 
         let shim = bundle.start_shim(&params("runc"));
         assert!(shim.address.starts_with("unix:///run/other-sockets/"), "{}", shim.address);
-        procs::kill(shim.pid(), SIGKILL);
+        procs::kill_shim(shim.pid());
         wait_until("the shim is dead", || ask!(shim, "Connect", ConnectRequest {}).is_err());
         bundle.delete();
         assert_eq!(fs::read_dir(sockets).unwrap().count(), 0);
@@ -239,7 +239,7 @@ fn delete_for_the_sandbox_cleans_all_that_its_dead_shim_hosted() {
         let shim = bundles[0].start_shim(b"");
         let pids = bundles.each_ref().map(|bundle| shim.launch(bundle));
         ask!(shim, "Wait", WaitRequest { id: &bundles[0].id }).unwrap();
-        procs::kill(shim.pid(), SIGKILL);
+        procs::kill_shim(shim.pid());
         wait_until("the shim is dead", || ask!(shim, "Connect", ConnectRequest {}).is_err());
 
         let reply = bundles[0].delete();

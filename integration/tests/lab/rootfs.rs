@@ -1,6 +1,7 @@
 //! Snapshots, mounts, devices and masks.
 
 use std::fs;
+use std::path::Path;
 
 use containerd_shim_protos::shim::oci::Options;
 use lab::task::Mount;
@@ -9,12 +10,7 @@ use lab::{Spec, json, shell};
 /// Prints the per-mount options of each mount point that it is given.
 const FLAGS: &str = "flags() { for m; do awk -v m=$m '$5 == m { f = $6 } END { print f }' /proc/self/mountinfo; done; };";
 
-fn snapshot(
-    kind: &str,
-    source: impl AsRef<std::path::Path>,
-    target: &str,
-    options: &[&str],
-) -> Mount {
+fn snapshot(kind: &str, source: impl AsRef<Path>, target: &str, options: &[&str]) -> Mount {
     let options = options.iter().map(|option| (*option).to_owned()).collect();
     Mount {
         r#type: kind.into(),
@@ -168,5 +164,48 @@ fn none_of_the_hosts_mounts_is_visible_with_or_without_a_pivot() {
                 "only the rootfs"
             );
         }
+    });
+}
+
+#[test]
+fn the_root_can_be_a_read_only_path_and_cannot_be_masked() {
+    lab::test(|node| {
+        let spec = Spec::shell("touch /dev/shm/x; touch /x 2>&1 || true");
+        let said = node.output(spec.push("linux.readonlyPaths", "/"));
+        assert_eq!(said, "touch: /x: Read-only file system\n");
+        let refusal = node.refusal(Spec::idle().push("linux.maskedPaths", "/"));
+        lab::assert_contains(refusal, "it is the container's root");
+    });
+}
+
+#[test]
+fn a_snapshot_may_be_one_that_a_fuse_helper_mounts() {
+    lab::test(|node| {
+        for helper in ["/usr/sbin/mount.fuse3", "/usr/bin/fuse-overlayfs"].map(Path::new) {
+            if !helper.exists() {
+                return lab::cannot_run("it needs fuse3 and fuse-overlayfs");
+            }
+            let on_the_path = node.shim().with_file_name(helper.file_name().unwrap());
+            std::os::unix::fs::symlink(helper, on_the_path).unwrap();
+        }
+        let mut draft = node.draft(Spec::idle());
+        draft.rootfs[0].r#type = "fuse3.fuse-overlayfs".into();
+        let kind = draft.launch().output("touch /new; awk '$2 == \"/\" { print $3 }' /proc/mounts");
+        assert_eq!(kind, "fuse.fuse-overlayfs\n");
+    });
+}
+
+/// As Kubernetes passes a raw block volume.
+#[test]
+fn a_device_can_have_another_name_in_a_user_namespace() {
+    lab::test(|node| {
+        let device = json!({"path": "/dev/volume", "type": "c", "major": 1, "minor": 5, "fileMode": 0o600, "uid": 7});
+        let spec = Spec::shell("stat -c '%t:%T %a %u' /dev/volume; head -c 3 /dev/volume | wc -c");
+        let mut draft = node.draft(spec.push("linux.devices", device).user_namespace(100_000));
+        draft.rootfs[0]
+            .options
+            .extend(["uidmap", "gidmap"].map(|key| format!("{key}=0:100000:65536")));
+        std::os::unix::fs::chown(&draft.upper, Some(100_000), Some(100_000)).unwrap();
+        assert_eq!(draft.launch().finish().success(), "1:5 600 7\n3\n");
     });
 }

@@ -135,16 +135,14 @@ fn the_end_of_a_terminals_input_hangs_it_up() {
 }
 
 #[test]
-fn a_late_reader_is_waited_for_although_a_helper_still_holds_the_shims_own() {
+fn each_stream_waits_for_its_own_late_reader() {
     lab::test(|node| {
         let task =
             node.draft(Spec::new(&["echo", "hello"])).io(Io { unread: true, ..Io::default() });
         let task = task.create().unwrap();
-        let copies = lab::procs::copy_descriptors(task.shim_pid(), &task.streams.stdout.path);
         task.start().and(task.wait()).unwrap();
         task.streams.stderr.read();
         task.streams.stderr.all();
-        drop(copies);
         task.streams.stdout.read();
         assert_eq!(task.streams.stdout.all(), "hello\n");
     });

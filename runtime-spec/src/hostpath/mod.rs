@@ -4,26 +4,34 @@
 
 pub mod annotation;
 pub mod birth;
+pub mod manifest;
 mod pattern;
 mod types;
+pub mod usual;
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 pub use self::pattern::Pattern;
 pub use self::types::{Found, Type};
-use crate::settings;
+use crate::durations;
 
 /// The `[hostpath]` table of the node's settings.
 #[derive(Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Policy {
     pub missing: Missing,
-    #[serde(deserialize_with = "settings::wait")]
+    #[serde(deserialize_with = "durations::wait")]
     pub wait: Duration,
+    /// Whether an admission policy writes every pod's annotation, so that no author can.
+    pub trust_annotation: bool,
+    #[serde(deserialize_with = "absolute_path")]
+    pub kubelet_config: Option<PathBuf>,
     #[serde(rename = "rule")]
     pub rules: Vec<Rule>,
 }
@@ -43,6 +51,15 @@ pub struct Rule {
     pub path: Pattern,
     #[serde(rename = "type")]
     pub expected: Type,
+}
+
+/// A hostPath that a pod mounts, as its manifest or its annotation gives it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Volume {
+    pub path: PathBuf,
+    pub expected: Type,
+    /// An earlier container of the pod can write where it lies, and so may be the one to make it.
+    pub is_late: bool,
 }
 
 /// What a spec's annotations say about the container's pod.
@@ -68,7 +85,7 @@ pub struct SketchedMount {
 pub enum Origin {
     /// As far as anyone can tell, it is meant to be there.
     Host,
-    /// containerd made it because this container's source was missing.
+    /// containerd made it because this container's source was missing, at this attempt or an earlier.
     MadeForThis,
     /// The same for another container, which runs with it.
     MadeForAnother,
@@ -94,22 +111,29 @@ impl Policy {
     /// The type that `source` must have, if anything says. `resolve` follows a path's symlinks.
     pub fn expected(
         &self,
+        pod: Pod,
         source: &Path,
-        annotated: &[annotation::Entry],
+        volumes: &[Volume],
         resolve: impl Fn(&Path) -> PathBuf,
     ) -> Option<Type> {
-        if self.rules.is_empty() && annotated.is_empty() {
-            return None;
-        }
-        let resolved = resolve(source);
+        let resolved = LazyCell::new(|| resolve(source));
         let ruled = self.rules.iter().find(|rule| {
             rule.path.matches(source) || rule.path.resolved(&resolve).matches(&resolved)
         });
-        ruled.map(|rule| rule.expected).or_else(|| {
-            let exact = annotated.iter().find(|entry| entry.path == source);
-            let entry = exact.or_else(|| annotated.iter().find(|e| resolve(&e.path) == resolved));
-            entry.map(|entry| entry.expected)
-        })
+        if let Some(rule) = ruled {
+            return Some(rule.expected);
+        }
+        let mut same: Vec<_> = volumes.iter().filter(|volume| volume.path == source).collect();
+        if same.is_empty() {
+            same.extend(volumes.iter().filter(|volume| resolve(&volume.path) == *resolved));
+        }
+        let named = same.iter().map(|volume| volume.expected).find(|it| *it != Type::Any);
+        let is_directory =
+            source.as_os_str().as_bytes().ends_with(b"/") || usual::is_listed(source);
+        let is_from_cri = pod.is_member() || pod.is_sandbox();
+        named
+            .or((is_directory && is_from_cri).then_some(Type::AnyOrCreate))
+            .or(same.first().map(|_| Type::Any))
     }
 
     pub fn judge(&self, pod: Pod, expected: Option<Type>, found: Found, origin: Origin) -> Verdict {
@@ -121,11 +145,15 @@ impl Policy {
         };
         match (found, origin) {
             (Found::Nothing, _) if wanted.creates() => Verdict::Create,
+            // containerd has made one, and it has gone with another container's.
+            (Found::Nothing, _) if pod.is_member() && wanted == Type::Any && !refuses_missing => {
+                Verdict::Create
+            }
             (Found::Nothing | Found::DanglingSymlink, _) => Verdict::Absent,
             (_, Origin::Host) if wanted.admits(found) => Verdict::Mount,
             (_, Origin::Host) => Verdict::WrongType,
             (_, Origin::Undecided) if self.undoes() => Verdict::Absent,
-            _ if wanted == Type::DirectoryOrCreate => Verdict::Mount,
+            _ if wanted.creates() && wanted.admits(found) => Verdict::Mount,
             _ if wanted.admits(found) && self.missing == Missing::Allow => Verdict::Mount,
             _ if wanted.admits(found) && !refuses_missing => Verdict::Warn,
             (_, Origin::MadeForThis) => Verdict::Undo,
@@ -139,18 +167,29 @@ impl Policy {
     }
 
     /// Before the pod has any container: what would the verdict on one be?
-    pub fn foresee(&self, pod: Pod, expected: Option<Type>, found: Found) -> Verdict {
-        match found {
-            Found::Nothing if expected.is_some_and(Type::creates) => Verdict::Mount,
-            Found::Nothing => self.judge(pod, expected, Found::Directory, Origin::MadeForAnother),
-            _ => self.judge(pod, expected, found, Origin::Host),
+    pub fn foresee(
+        &self,
+        pod: Pod,
+        expected: Option<Type>,
+        found: Found,
+        origin: Origin,
+    ) -> Verdict {
+        if found == Found::Nothing && !expected.is_some_and(Type::creates) {
+            return self.judge(pod, expected, Found::Directory, Origin::MadeForAnother);
         }
+        self.judge(pod, expected, found, origin)
     }
 }
 
 impl Default for Policy {
     fn default() -> Self {
-        Self { missing: Missing::Refuse, wait: Duration::from_secs(10), rules: Vec::new() }
+        Self {
+            missing: Missing::Refuse,
+            wait: Duration::from_secs(10),
+            trust_annotation: false,
+            kubelet_config: None,
+            rules: Vec::new(),
+        }
     }
 }
 
@@ -188,14 +227,23 @@ impl<'a> Pod<'a> {
 
     /// kubelet overwrites this key, so a pod's author cannot claim it.
     pub fn is_static(self) -> bool {
-        matches!(self.get(SOURCE_ANNOTATION), Some("file" | "http"))
+        self.is_from_file() || self.get(SOURCE_ANNOTATION) == Some("http")
+    }
+
+    pub fn is_from_file(self) -> bool {
+        self.get(SOURCE_ANNOTATION) == Some("file")
+    }
+
+    /// The `id`, `uid`, `name` or `namespace` of its sandbox.
+    pub fn sandbox(self, field: &str) -> Option<&'a str> {
+        self.get(&format!("io.kubernetes.cri.sandbox-{field}"))
     }
 
     /// Whether kubelet or containerd provides `source`. Any pod has such mounts, so nothing that
     /// its author writes may apply to them.
     pub fn is_provided(self, source: &Path) -> bool {
         let names: Vec<_> = source.components().map(Component::as_os_str).collect();
-        let uid = self.get("io.kubernetes.cri.sandbox-uid");
+        let uid = self.sandbox("uid");
         let is_pods_own = |pair: &[_]| pair[0] == "pods" && uid.is_some_and(|uid| pair[1] == uid);
         self.is_sandbox()
             || self.is_member()
@@ -205,6 +253,10 @@ impl<'a> Pod<'a> {
     fn get(self, key: &str) -> Option<&'a str> {
         self.0.get(key).map(String::as_str)
     }
+}
+
+fn absolute_path<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<PathBuf>, D::Error> {
+    clean_path(&String::deserialize(input)?).map(Some).map_err(serde::de::Error::custom)
 }
 
 /// An absolute path without `.`, doubled slashes or a trailing one.

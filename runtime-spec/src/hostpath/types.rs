@@ -4,11 +4,13 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub enum Type {
     /// Written as nothing: it must exist.
     Any,
+    /// The same, except that a directory is made if there is nothing. It has no name of its own.
+    AnyOrCreate,
     File,
     FileOrCreate,
     Directory,
@@ -43,7 +45,7 @@ impl Type {
     ];
 
     pub fn creates(self) -> bool {
-        matches!(self, Self::FileOrCreate | Self::DirectoryOrCreate)
+        matches!(self, Self::AnyOrCreate | Self::FileOrCreate | Self::DirectoryOrCreate)
     }
 
     pub(super) fn admits(self, found: Found) -> bool {
@@ -53,7 +55,7 @@ impl Type {
     /// The one kind that it admits, if there is only one.
     pub fn kind(self) -> Option<Found> {
         match self {
-            Self::Any => None,
+            Self::Any | Self::AnyOrCreate => None,
             Self::File | Self::FileOrCreate => Some(Found::File),
             Self::Directory | Self::DirectoryOrCreate => Some(Found::Directory),
             Self::Socket => Some(Found::Socket),
@@ -76,6 +78,12 @@ impl TryFrom<String> for Type {
                 names.join(", ")
             )),
         }
+    }
+}
+
+impl From<Type> for String {
+    fn from(expected: Type) -> Self {
+        expected.kind().map(|_| format!("{expected:?}")).unwrap_or_default()
     }
 }
 

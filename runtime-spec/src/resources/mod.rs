@@ -2,6 +2,7 @@
 //!
 //! An absent field, and for most a zero, means "leave it as it is", so Create and Update share this.
 
+mod undo;
 mod v1;
 mod v2;
 
@@ -11,7 +12,7 @@ use std::fmt::Display;
 use oci_spec::runtime as oci;
 use serde::Deserialize;
 
-use crate::error::{Result, invalid, unsupported};
+use crate::error::{Result, invalid};
 use crate::json;
 
 #[derive(Debug, Deserialize, Default)]
@@ -53,6 +54,7 @@ pub enum Version {
 pub struct Current {
     pub cpu_quota: Option<i64>,
     pub memory_limit: Option<i64>,
+    pub swap_limit: Option<i64>,
     pub memory_usage: i64,
 }
 
@@ -66,16 +68,14 @@ pub struct Write {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Need {
     Required,
-    /// Skipped on a kernel without the file.
+    /// Skipped on a host without the file.
     IfPresent,
-    /// Only makes room for a later write, so any failure is fine.
-    Attempt,
     /// On a kernel without the file, this write takes its place.
     OrElse(Box<Write>),
 }
 
 impl Write {
-    fn new(file: impl Into<String>, value: impl Display) -> Self {
+    pub fn new(file: impl Into<String>, value: impl Display) -> Self {
         Self { file: file.into(), value: value.to_string(), need: Need::Required }
     }
 
@@ -95,14 +95,51 @@ impl Write {
 impl Resources {
     /// Reads the body of an Update.
     pub fn parse(json: &[u8]) -> Result<Self> {
-        json::parse(json)
+        let mut update: Self = json::parse(json)?;
+        // Clients that were built when this field could not be left out send 0 for "none".
+        update.pids.limit = update.pids.limit.map(|limit| if limit == 0 { -1 } else { limit });
+        Ok(update)
+    }
+
+    /// The fields that are set and, as under runc, have no effect on this version of cgroups.
+    #[allow(deprecated, reason = "a deprecated field must be seen to be warned of")]
+    pub fn ignored(&self, version: Version) -> Vec<&'static str> {
+        let Self { memory, cpu, network, .. } = self;
+        let is_v2 = version == Version::V2;
+        let fields = [
+            ("memory.kernel", memory.kernel().is_some_and(|limit| limit > 0)),
+            ("memory.kernelTCP", memory.kernel_tcp().is_some_and(|limit| limit > 0)),
+            ("memory.useHierarchy", memory.use_hierarchy() == Some(false)),
+            ("blockIO.leafWeight", self.has_leaf_weights()),
+            ("memory.swappiness", is_v2 && self.swappiness().is_some()),
+            ("memory.disableOOMKiller", is_v2 && memory.disable_oom_killer() == Some(true)),
+            ("cpu.realtimeRuntime", is_v2 && non_zero(cpu.realtime_runtime()).is_some()),
+            ("cpu.realtimePeriod", is_v2 && non_zero(cpu.realtime_period()).is_some()),
+            ("network.classID", is_v2 && non_zero(network.class_id()).is_some()),
+            ("network.priorities", is_v2 && network.priorities().iter().flatten().count() > 0),
+        ];
+        fields.into_iter().filter(|(_, is_set)| *is_set).map(|(field, _)| field).collect()
+    }
+
+    /// For an Update. runc never applies huge pages, RDMA or network classes there, so clients
+    /// send them to hosts that lack those controllers.
+    pub fn changes(&self, version: Version, current: &Current) -> Result<Vec<Write>> {
+        let mut writes = self.writes(version, current)?;
+        for write in &mut writes {
+            if matches!(write.controller(), "hugetlb" | "rdma" | "net_cls" | "net_prio") {
+                write.need = Need::IfPresent;
+            }
+        }
+        Ok(writes)
     }
 
     /// Everything but the device rules.
     pub fn writes(&self, version: Version, current: &Current) -> Result<Vec<Write>> {
         self.check_memory(current)?;
         let mut writes = Vec::new();
-        writes.extend(self.pids.limit.map(|limit| Write::new("pids.max", or_max(limit))));
+        // systemd refuses a limit of no tasks, and one task can fork no more than none can.
+        let pids = self.pids.limit.map(|limit| if limit == 0 { 1 } else { limit });
+        writes.extend(pids.map(|limit| Write::new("pids.max", or_max(limit))));
         for (file, list) in [("cpuset.cpus", self.cpu.cpus()), ("cpuset.mems", self.cpu.mems())] {
             writes.extend(list.iter().filter(|l| !l.is_empty()).map(|l| Write::new(file, l)));
         }
@@ -129,17 +166,8 @@ impl Resources {
         Ok(writes)
     }
 
-    #[allow(deprecated, reason = "the deprecated field must be seen to be refused")]
     fn check_memory(&self, current: &Current) -> Result<()> {
         let memory = &self.memory;
-        refuse_used(
-            &[
-                ("memory.kernel", memory.kernel().is_some_and(|limit| limit > 0)),
-                ("memory.kernelTCP", memory.kernel_tcp().is_some_and(|limit| limit > 0)),
-                ("memory.useHierarchy false", memory.use_hierarchy() == Some(false)),
-            ],
-            "",
-        )?;
         let sizes = [memory.limit(), memory.swap(), memory.reservation()];
         if sizes.iter().flatten().any(|size| *size < -1) {
             return Err(invalid("linux.resources.memory", "a size is below -1"));
@@ -152,6 +180,11 @@ impl Resources {
             return Err(invalid("linux.resources.memory.limit", reason));
         }
         Ok(())
+    }
+
+    /// Docker spells "unset" as -1.
+    fn swappiness(&self) -> Option<u64> {
+        self.memory.swappiness().filter(|value| *value != u64::MAX)
     }
 
     /// Memory plus swap. Unlimited memory means unlimited swap unless the config says otherwise.
@@ -186,13 +219,6 @@ impl Resources {
         let devices = self.block_io.weight_device().iter().flatten();
         let mut weights = devices.map(|d| d.leaf_weight()).chain([self.block_io.leaf_weight()]);
         weights.any(|weight| non_zero(weight).is_some())
-    }
-}
-
-fn refuse_used(fields: &[(&str, bool)], place: &str) -> Result<()> {
-    match fields.iter().find(|(_, used)| *used) {
-        Some((field, _)) => Err(unsupported(format_args!("linux.resources.{field}{place}"))),
-        None => Ok(()),
     }
 }
 

@@ -1,30 +1,19 @@
-use super::{Current, Need, Resources, Write, non_zero, or_max, refuse_used};
+use super::{Current, Need, Resources, Write, non_zero, or_max};
 use crate::error::{Result, invalid};
 
 /// Files that move or end processes. They are the engine's, and no resource.
 const NOT_RESOURCES: &[&str] = &["cgroup.procs", "cgroup.threads", "cgroup.kill", "cgroup.freeze"];
 
 pub(super) fn writes(resources: &Resources, current: &Current) -> Result<Vec<Write>> {
-    let Resources { memory, cpu, network, block_io, .. } = resources;
-    let unusable = [
-        ("memory.swappiness", memory.swappiness().is_some_and(|value| value != u64::MAX)),
-        ("memory.disableOOMKiller", memory.disable_oom_killer() == Some(true)),
-        ("cpu.realtimeRuntime", non_zero(cpu.realtime_runtime()).is_some()),
-        ("cpu.realtimePeriod", non_zero(cpu.realtime_period()).is_some()),
-        ("blockIO.leafWeight", resources.has_leaf_weights()),
-        ("network.classID", non_zero(network.class_id()).is_some()),
-        ("network.priorities", network.priorities().iter().flatten().next().is_some()),
-    ];
-    refuse_used(&unusable, " on cgroup v2")?;
-
+    let Resources { memory, cpu, block_io, .. } = resources;
     let mut writes = Vec::new();
-    writes.extend(swap(resources, current)?);
-    writes.extend(non_zero(memory.limit()).map(|limit| Write::new("memory.max", or_max(limit))));
-    writes.extend(non_zero(memory.reservation()).map(|low| Write::new("memory.low", or_max(low))));
-
     writes.extend(cpu.idle().map(|idle| Write::new("cpu.idle", idle)));
     // An idle cgroup has no weight, and the kernel refuses one.
-    let shares = non_zero(cpu.shares()).filter(|_| cpu.idle() != Some(1));
+    let is_idle = match resources.unified.get("cpu.idle") {
+        Some(value) => value.trim() == "1",
+        None => cpu.idle() == Some(1),
+    };
+    let shares = non_zero(cpu.shares()).filter(|_| !is_idle);
     writes.extend(shares.map(|shares| Write::new("cpu.weight", cpu_weight(shares))));
     let quota = non_zero(cpu.quota());
     let bandwidth = match non_zero(cpu.period()) {
@@ -36,16 +25,21 @@ pub(super) fn writes(resources: &Resources, current: &Current) -> Result<Vec<Wri
     writes.extend(bandwidth.map(|bandwidth| Write::new("cpu.max", bandwidth)));
     writes.extend(cpu.burst().map(|burst| Write::new("cpu.max.burst", burst)));
 
-    let default_weight = non_zero(block_io.weight()).map(|weight| (String::new(), weight));
-    let device_weights = resources.device_weights().map(|(device, weight)| (device + " ", weight));
-    writes.extend(default_weight.into_iter().chain(device_weights).map(|(device, weight)| {
-        Write::new("io.bfq.weight", format!("{device}{weight}"))
-            .or_else(Write::new("io.weight", format!("{device}{}", io_weight(weight))))
+    writes.extend(non_zero(block_io.weight()).map(|weight| {
+        Write::new("io.bfq.weight", weight).or_else(Write::new("io.weight", io_weight(weight)))
+    }));
+    writes.extend(resources.device_weights().map(|(device, weight)| {
+        Write::new("io.bfq.weight", format!("{device} {weight}")).need(Need::IfPresent)
     }));
     writes.extend(resources.throttles().map(|(_, name, device, rate)| {
         let rate = if rate == 0 { "max".to_owned() } else { rate.to_string() };
         Write::new("io.max", format!("{device} {name}={rate}"))
     }));
+
+    // Late, because a lower limit can kill, and a refusal of another write could not undo that.
+    writes.extend(swap(resources, current)?);
+    writes.extend(non_zero(memory.limit()).map(|limit| Write::new("memory.max", or_max(limit))));
+    writes.extend(non_zero(memory.reservation()).map(|low| Write::new("memory.low", or_max(low))));
 
     // Last, so that they win.
     for (file, lines) in &resources.unified {
@@ -55,6 +49,9 @@ pub(super) fn writes(resources: &Resources, current: &Current) -> Result<Vec<Wri
         {
             let reason = format_args!("{file:?} is not a resource file of a cgroup");
             return Err(invalid("linux.resources.unified", reason));
+        }
+        if file == "cpu.weight" && is_idle {
+            continue;
         }
         writes.extend(
             lines.lines().filter(|line| !line.is_empty()).map(|line| Write::new(file, line)),
@@ -67,7 +64,13 @@ pub(super) fn writes(resources: &Resources, current: &Current) -> Result<Vec<Wri
 fn swap(resources: &Resources, current: &Current) -> Result<Option<Write>> {
     let limit = non_zero(resources.memory.limit()).or(current.memory_limit);
     let refuse = |reason| Err(invalid("linux.resources.memory.swap", reason));
-    let swap = match (resources.memory_and_swap(), limit) {
+    // An update of the memory limit alone takes from the swap, so that the total stays.
+    let old_total =
+        match (non_zero(resources.memory.limit()), current.memory_limit, current.swap_limit) {
+            (Some(new), Some(old), Some(swap @ 1..)) => Some(old.saturating_add(swap).max(new)),
+            _ => None,
+        };
+    let swap = match (resources.memory_and_swap().or(old_total), limit) {
         (None, _) => return Ok(None),
         (Some(-1), _) => -1,
         (Some(total), Some(-1)) => total,

@@ -4,28 +4,25 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
 
 use containerd_shim_protos::api::DeleteResponse;
 use protobuf::Message;
 
 use super::flags::Flags;
-use super::socket;
-use crate::child::Helper;
+use crate::cleanup::leftover;
+use crate::cleanup::record::{Exit, RecordFile};
 use crate::error::{Context, Result};
-use crate::logger;
-use crate::task::record::{Exit, Record, RecordFile};
-use crate::task::{leftover, teardown};
+use crate::{logger, socket};
 
 pub(super) fn run(flags: &Flags) -> Result<()> {
     runtime_spec::check_id("-id", &flags.id)?;
     let bundle =
         flags.bundle.clone().map_or_else(std::env::current_dir, Ok).context("find the bundle")?;
     let file = RecordFile::of(&bundle, &flags.id);
-    let socket = file.load()?.map_or_else(|| socket_of(&bundle, flags), |record| record.socket);
+    let socket = file.recover()?.map_or_else(|| socket_of(&bundle, flags), |record| record.socket);
     // This waits for a dying shim, so the record is read after its last word.
     let shim_is_dead = socket::is_abandoned(&socket);
-    let record = file.load()?;
+    let record = file.recover()?;
     let exit = record.as_ref().map_or_else(|| Exit::left_in(&bundle), |record| record.exit);
     let exit = exit.unwrap_or(Exit::now(Exit::KILLED));
     let reply = DeleteResponse {
@@ -46,15 +43,16 @@ pub(super) fn run(flags: &Flags) -> Result<()> {
     let mut doomed = Vec::from_iter(record.map(|record| (file.clone(), record)));
     if shim_is_dead {
         // No `delete` will come for the other tasks that the dead shim hosted.
-        let others = RecordFile::all().into_iter().filter(|other| *other != file);
+        let all = RecordFile::all().or_warn("find the shim's other tasks").unwrap_or_default();
+        let others = all.into_iter().filter(|other| !other.is(&file));
         let others = others.filter_map(|file| Some((file.load().ok()??, file)));
         let hosted =
-            others.filter(|(record, _)| record.socket == socket && !record.shim.is_alive());
+            others.filter(|(record, _)| record.socket == socket && !record.shim.has_live_group());
         doomed.extend(hosted.map(|(record, file)| (file, record)));
         fs::remove_file(&socket).or_warn("remove the socket");
     }
-    tear_down_together(&doomed);
-    if !file.exists() {
+    leftover::hand_over_and_wait(&doomed);
+    if file.recover().is_ok_and(|record| record.is_none()) {
         // The shim may have died while writing its first record.
         file.remove().or_warn("remove a half-written record");
     }
@@ -63,23 +61,6 @@ pub(super) fn run(flags: &Flags) -> Result<()> {
 
 fn socket_of(bundle: &Path, flags: &Flags) -> PathBuf {
     let address = fs::read_to_string(bundle.join("address")).unwrap_or_default();
-    address.strip_prefix("unix://").map_or_else(|| socket::path_in(None, flags), PathBuf::from)
-}
-
-/// Side by side, so that one stuck task does not use up the time of the rest.
-pub fn tear_down_together(tasks: &[(RecordFile, Record)]) {
-    let deadline = Instant::now() + teardown::COMMAND_LIMIT;
-    let start = |(file, record): &(RecordFile, Record)| {
-        Helper::new(c"shim:delete").call(|| {
-            teardown::run(file, record, deadline - teardown::COMMAND_LIMIT / 20);
-            Ok(())
-        })
-    };
-    for helper in tasks.iter().map(start).collect::<Vec<_>>() {
-        let left = deadline.saturating_duration_since(Instant::now());
-        helper.and_then(|helper| helper.answer_blocking::<()>(left)).or_warn("tear a task down");
-    }
-    // By now a name may be a new task's.
-    let unfinished = tasks.iter().filter(|(file, record)| file.owner() == Some(record.shim));
-    unfinished.for_each(|(file, _)| leftover::keep(file));
+    let conventional = || socket::path_in(None, &flags.address, &flags.namespace, &flags.id);
+    address.strip_prefix("unix://").map_or_else(conventional, PathBuf::from)
 }

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use crate::error::{Error, Result, fail};
+use crate::logger::Subject;
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Command {
@@ -14,6 +15,7 @@ pub(super) enum Command {
     Start,
     Delete,
     Serve,
+    Examine,
 }
 
 #[derive(Debug, Default)]
@@ -25,6 +27,10 @@ pub(super) struct Flags {
     pub address: String,
     pub bundle: Option<PathBuf>,
     pub debug: bool,
+    /// What `start` has found out about the task, for the log.
+    pub subject: Subject,
+    /// From the process that this one replaces, or may replace.
+    pub handover: Option<String>,
 }
 
 impl Flags {
@@ -48,6 +54,9 @@ impl Flags {
                 (Some("namespace"), _) => flags.namespace = value()?,
                 (Some("id"), _) => flags.id = value()?,
                 (Some("address"), _) => flags.address = value()?,
+                (Some("handover"), _) => flags.handover = Some(value()?),
+                (Some("pod"), _) => flags.subject.pod = Some(value()?),
+                (Some("container"), _) => flags.subject.container = Some(value()?),
                 (Some("bundle"), _) => flags.bundle = Some(value()?.into()),
                 (Some("publish-binary" | "socket" | "debug-socket"), _) => drop(value()?),
                 (Some("debug"), _) => flags.debug = inline.as_deref() != Some("false"),
@@ -57,6 +66,7 @@ impl Flags {
                 (None, "start") => flags.command = Command::Start,
                 (None, "delete") => flags.command = Command::Delete,
                 (None, "serve") => flags.command = Command::Serve,
+                (None, "examine") => flags.command = Command::Examine,
                 _ => fail!("unknown argument {arg:?}; see -help"),
             }
         }

@@ -1,10 +1,8 @@
 //! The binary's commands, as containerd calls them.
 
-pub(crate) mod delete;
+mod delete;
 mod flags;
 mod info;
-pub(crate) mod options;
-pub(crate) mod socket;
 mod start;
 
 use std::io::{self, IsTerminal, Read, Write};
@@ -12,13 +10,19 @@ use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use nix::sys::stat::{Mode, umask};
+
 use self::flags::{Command, Flags};
 pub(crate) use self::start::check_kernel;
 use crate::error::{Context, Result, fail};
+use crate::keeper::{self, Handover};
 use crate::names::{BINARY, RUNTIME, VERSION};
-use crate::{logger, service};
+use crate::service::{self, Mandate};
+use crate::{logger, socket};
 
 pub fn main() -> ExitCode {
+    // Cgroups and files get the modes that are meant, whatever containerd runs with.
+    umask(Mode::from_bits_truncate(0o022));
     let result = Flags::parse(std::env::args_os().skip(1)).and_then(|flags| match flags.command {
         Command::Describe => print(description().as_bytes()),
         Command::Version => print(format!("{BINARY} {VERSION}\n").as_bytes()),
@@ -26,6 +30,7 @@ pub fn main() -> ExitCode {
         Command::Start => print(start::run(&flags, &read_input()?)?.as_bytes()),
         Command::Delete => delete::run(&flags),
         Command::Serve => serve(flags),
+        Command::Examine => examine(flags),
     });
     match result {
         Ok(()) => ExitCode::SUCCESS,
@@ -50,19 +55,44 @@ fn description() -> String {
     )
 }
 
-/// What `start` leaves running. The listening socket is its standard input.
+/// What `start` leaves running, and what a keeper is executed as after that.
 fn serve(flags: Flags) -> Result<()> {
-    // The kernel names a program run from a descriptor after the descriptor's number.
-    nix::sys::prctl::set_name(c"containerd-shim")?;
+    keeper::harmless_signals().thread_set_mask()?;
+    let mut handover = match &flags.handover {
+        Some(handover) => decode(handover)?,
+        None => first_handover()?,
+    };
+    handover.args = std::env::args().collect();
+    handover.args.truncate(handover.args.len() - 2 * usize::from(flags.handover.is_some()));
+    logger::install(&flags.id, flags.debug);
+    logger::introduce(&flags.id, flags.subject.clone());
+    let mandate = mandate(flags);
+    keeper::run(handover, &|post| service::run(post, &mandate))
+}
+
+/// The listening socket is the standard input.
+fn first_handover() -> Result<Handover> {
     let listener = io::stdin().as_fd().try_clone_to_owned()?.into();
     socket::Socket::of(&listener).context("only the start command may run serve")?;
     logger::detach(".".as_ref())?;
-    logger::install(&flags.id, flags.debug);
     // Its first bundle can go before it does.
     std::env::set_current_dir("/")?;
+    Handover::first(listener)
+}
+
+fn examine(flags: Flags) -> Result<()> {
+    let Some(handover) = &flags.handover else { fail!("only a running shim may run examine") };
+    service::examine(&decode(handover)?, &mandate(flags))
+}
+
+fn decode(handover: &str) -> Result<Handover> {
+    serde_json::from_str(handover).context("-handover")
+}
+
+fn mandate(Flags { namespace, id, .. }: Flags) -> Mandate {
     let events = std::env::var("TTRPC_ADDRESS").ok().filter(|address| !address.is_empty());
-    let events = events.map(|address| PathBuf::from(address.trim_start_matches("unix://")));
-    service::run(listener, flags.namespace, flags.id, events)
+    let events_address = events.map(|address| PathBuf::from(address.trim_start_matches("unix://")));
+    Mandate { namespace, id, events_address }
 }
 
 fn read_input() -> Result<Vec<u8>> {

@@ -12,18 +12,17 @@ use nix::unistd;
 use protobuf::Message;
 use protobuf::well_known_types::any::Any;
 use runtime_spec::cgroup_path::CgroupPath;
-use runtime_spec::mount_options::{Depth, Flags as MountFlags};
 
 use super::flags::Flags;
-use super::options::Options;
-use super::socket;
 use crate::cgroup::Cgroup;
 use crate::child::Helper;
-use crate::error::{Context, Result, fail};
-use crate::sys::mount::Mount;
-use crate::task::leftover;
-use crate::task::record::RecordFile;
-use crate::{names, sys};
+use crate::cleanup::leftover;
+use crate::cleanup::record::RecordFile;
+use crate::error::{Context, Result, fail, unless_gone};
+use crate::identity::{OWN_BINARY, read_only_binary};
+use crate::logger::Subject;
+use crate::service::options::Options;
+use crate::{hostpath, names, socket, sys};
 
 /// The first with `cgroup.kill`, and so with every other call that the engine is built on.
 const OLDEST_KERNEL: (u32, u32) = (5, 14);
@@ -39,18 +38,27 @@ struct Parameters {
 pub(super) fn run(flags: &Flags, input: &[u8]) -> Result<String> {
     runtime_spec::check_id("-namespace", &flags.namespace)?;
     runtime_spec::check_id("-id", &flags.id)?;
-    check_kernel()?;
-    let parameters = Parameters::decode(flags, input).context("runtime options")?;
     let bundle = env::current_dir().context("find the bundle")?;
     if let Some(record) =
-        RecordFile::of(&bundle, &flags.id).load()?.filter(|record| record.shim.is_alive())
+        RecordFile::of(&bundle, &flags.id).recover()?.filter(|record| record.shim.has_live_group())
     {
         fail!("task {} already exists, in shim {}", flags.id, record.shim.pid);
     }
+    // Its error would only crowd out the cause, in the one line that containerd shows.
+    leave_shim(flags, input, &bundle)
+        .inspect_err(|_| drop(hostpath::undo(&flags.id, &bundle, None)))
+}
 
-    RecordFile::leftovers().iter().for_each(leftover::resume);
+fn leave_shim(flags: &Flags, input: &[u8], bundle: &Path) -> Result<String> {
+    check_kernel()?;
+    check_real_root()?;
+    let parameters = Parameters::decode(flags, input).context("runtime options")?;
+    // Another task's trouble must not stop this one.
+    let _ = leftover::resume_all(bundle.parent().unwrap_or(bundle));
 
-    let path = socket::choose(parameters.socket_directory.as_deref(), flags, &bundle);
+    let directory = parameters.socket_directory.as_deref();
+    let conventional = socket::path_in(directory, &flags.address, &flags.namespace, &flags.id);
+    let path = socket::choose(conventional, bundle, &flags.id);
     // The plain form is the one that every containerd takes, and gets each task its own `delete`.
     let address = format!("unix://{}", path.display());
     fs::write("address", &address).context("write the bundle's address file")?;
@@ -96,6 +104,12 @@ fn spawn_shim(flags: &Flags, parameters: &Parameters, socket: &Path) -> Result<(
         "-address",
         &flags.address,
     ];
+    let Subject { pod, container } = crate::bundle::read_subject(".".as_ref());
+    // Kubernetes' own names are short and plain. Any other must not stop the task.
+    let is_plain = |name: &&str| name.len() <= 512 && !name.contains('\0');
+    for (flag, name) in [("-pod", &pod), ("-container", &container)] {
+        args.extend(name.as_deref().filter(is_plain).into_iter().flat_map(|name| [flag, name]));
+    }
     args.extend(parameters.debug.then_some("-debug").into_iter().chain(["serve"]));
     let args = args.into_iter().map(CString::new).collect::<Result<Vec<_>, _>>()?;
     let events =
@@ -107,7 +121,8 @@ fn spawn_shim(flags: &Flags, parameters: &Parameters, socket: &Path) -> Result<(
 
     let shim = Helper::new(c"containerd-shim").on_parent_death(None).spawn(|_, _| {
         take_place(&parameters.options)?;
-        let binary = read_only_binary().context("bind the shim's binary read-only")?;
+        let binary =
+            read_only_binary(OWN_BINARY.as_ref()).context("bind the shim's binary read-only")?;
         // containerd waits for the end of this command's output.
         let null = File::options().write(true).open("/dev/null")?;
         unistd::dup2_stdout(&null)?;
@@ -125,19 +140,7 @@ fn spawn_shim(flags: &Flags, parameters: &Parameters, socket: &Path) -> Result<(
     Ok(())
 }
 
-/// Containers are forks of the shim, so its binary is within reach as `/proc/PID/exe`. Once the
-/// descriptor is closed this mount belongs to no namespace, and nobody can make it writable.
-fn read_only_binary() -> nix::Result<Mount> {
-    let binary = Mount::bind(Path::new("/proc/self/exe"), Depth::Top)?;
-    binary.set_attributes(MountFlags::READ_ONLY.attributes(), Depth::Top).map(|()| binary)
-}
-
 fn take_place(options: &Options) -> Result<()> {
-    // The OOM killer should take a shim just before containerd.
-    const SCORE: &str = "/proc/self/oom_score_adj";
-    let score = fs::read_to_string(SCORE)?.trim().parse::<i32>().unwrap_or(0);
-    fs::write(SCORE, (score + 1).min(1000).to_string()).context("set the shim's OOM score")?;
-
     if env::var_os("SCHED_CORE").is_some_and(|value| !value.is_empty()) {
         sys::process::create_core_scheduling_cookie().context("enable core scheduling")?;
     }
@@ -148,6 +151,18 @@ fn take_place(options: &Options) -> Result<()> {
                 .enter_existing()
         };
         enter().context(format_args!("ShimCgroup {name:?}"))?;
+    }
+    Ok(())
+}
+
+/// The engine makes devices and mounts that only the host's own root may.
+fn check_real_root() -> Result<()> {
+    let map = unless_gone(fs::read_to_string("/proc/self/uid_map"))?;
+    let is_mapped = map.is_some_and(|map| map.split_whitespace().ne(["0", "0", "4294967295"]));
+    if is_mapped || !unistd::geteuid().is_root() {
+        fail!(
+            "rootless containerd, or one inside a user namespace, is not supported; use runc there"
+        );
     }
     Ok(())
 }

@@ -34,7 +34,7 @@ impl Directory {
             }
             write(&refuge.join("cgroup.procs"), &pid.to_string()).tolerate(Errno::ESRCH).map(drop)
         };
-        kill::pids(&self.path)
+        kill::pids(&self.path)?
             .iter()
             .try_for_each(move_in)
             .context(format_args!("move to {refuge:?}"))

@@ -1,22 +1,25 @@
 //! Making a cgroup, and getting a process into it.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::unistd::Pid;
 use runtime_spec::resources::{Version, Write};
+use runtime_spec::unit_property;
 
-use super::{Cgroup, Directory, memberships, systemd, write};
+use super::{Cgroup, Directory, memberships, read, systemd, write};
 use crate::child::Child;
 use crate::error::{Context, Error, Kind, Result, Tolerate, fail};
 
 impl Cgroup {
     /// A teardown kills whatever is in the cgroup, so it must never name someone else's.
     pub fn check_unused(&self) -> Result<()> {
-        match self.pids().len() {
+        match self.pids()?.len() {
+            0 if self.is_frozen()? => fail!("its cgroup exists already, and is frozen"),
             0 => Ok(()),
             count => {
                 let path = self.directories().next().map(|directory| &directory.path);
@@ -29,17 +32,23 @@ impl Cgroup {
 
     /// systemd keeps no scope without a process. Under it, this returns a placeholder that must
     /// live until the container has entered. `limits` are not applied yet.
-    pub fn create(&self, limits: &[Write]) -> Result<Option<Child>> {
-        let placeholder =
-            self.unit.as_ref().map(|unit| systemd::start(unit, self.version(), limits));
-        let placeholder = placeholder.transpose()?;
+    pub fn create(
+        &self,
+        limits: &[Write],
+        annotations: &BTreeMap<String, String>,
+    ) -> Result<Option<Child>> {
+        let start = |unit| {
+            let annotated = unit_property::from_annotations(annotations)?;
+            systemd::start(unit, self.version(), limits, &annotated)
+        };
+        let placeholder = self.unit.as_ref().map(start).transpose()?;
         for directory in self.directories() {
             let path = &directory.path;
             fs::create_dir_all(path).context(format_args!("create cgroup {path:?}"))?;
             if directory.has("cpuset") {
                 inherit_cpuset(path).context(format_args!("set up cgroup {path:?}"))?;
             } else if self.version() == Version::V2 {
-                directory.enable_controllers();
+                directory.enable_controllers()?;
             }
         }
         Ok(placeholder)
@@ -63,14 +72,18 @@ impl Cgroup {
         self.unified.as_ref().map(|directory| open(&directory.path)).transpose()
     }
 
+    pub fn open_unified_of(&self, init: Pid) -> Result<OwnedFd> {
+        open(&self.unified_of(init)?)
+    }
+
     /// Where `init` has moved to. A workload that enables controllers in its cgroup, as systemd
     /// does, makes that cgroup unfit for processes.
-    pub fn open_unified_of(&self, init: Pid) -> Result<OwnedFd> {
+    fn unified_of(&self, init: Pid) -> Result<PathBuf> {
         let own = memberships(&init.to_string())?.into_iter().find(|(names, _)| names.is_empty());
         if let Some((top, (_, own))) = self.unified.as_ref().zip(own) {
             let path = top.mount.join(own.strip_prefix("/").unwrap_or(&own));
             if path.starts_with(&top.path) {
-                return open(&path);
+                return Ok(path);
             }
         }
         fail!("the container's init has left its cgroup")
@@ -82,6 +95,18 @@ impl Cgroup {
         self.v1.iter().try_for_each(|Directory { path, .. }| {
             write(&path.join("tasks"), "0").context(format_args!("enter cgroup {path:?}"))
         })
+    }
+
+    /// Moves a child in, beside `init`. Unlike a fork, that may exceed the limit on processes.
+    pub fn take_in(&self, child: Pid, init: Pid) -> Result<()> {
+        let move_to = |path: &Path| write(&path.join("cgroup.procs"), &child.to_string());
+        for Directory { path, .. } in self.directories() {
+            let doing = format_args!("enter cgroup {path:?}");
+            if move_to(path).tolerate(Errno::EBUSY).context(doing)?.is_none() {
+                move_to(&self.unified_of(init)?).context(doing)?;
+            }
+        }
+        Ok(())
     }
 
     /// Moves the calling process into a cgroup that someone else has made.
@@ -98,10 +123,9 @@ impl Cgroup {
 impl Directory {
     /// Hands every controller down from the root. One that cannot be had is not an error here:
     /// a limit that needs it fails by name.
-    fn enable_controllers(&self) {
-        let available = |path: &Path| fs::read_to_string(path.join("cgroup.controllers"));
-        let all = available(&self.mount).unwrap_or_default();
-        let own = available(&self.path).unwrap_or_default();
+    fn enable_controllers(&self) -> Result<()> {
+        let available = |path: &Path| read(&path.join("cgroup.controllers"));
+        let (all, own) = (available(&self.mount)?, available(&self.path)?);
         let ancestors = self.path.ancestors().skip(1).take_while(|a| a.starts_with(&self.mount));
         let ancestors: Vec<_> = ancestors.collect();
         for missing in all.split_whitespace().filter(|c| !own.split_whitespace().any(|o| o == *c)) {
@@ -109,6 +133,7 @@ impl Directory {
                 let _ = write(&ancestor.join("cgroup.subtree_control"), &format!("+{missing}"));
             }
         }
+        Ok(())
     }
 }
 

@@ -1,13 +1,13 @@
 //! Pausing and resuming.
 
-use std::fs;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use runtime_spec::resources::Version;
 
-use super::{Cgroup, keyed, tree, write};
-use crate::error::{Context, Result, fail};
+use super::walk::walk;
+use super::{Cgroup, keyed, read, write};
+use crate::error::{Context, Result, fail, unless_gone};
 
 impl Cgroup {
     /// Blocks until every process has stopped. After `limit` it thaws them again and fails.
@@ -15,7 +15,7 @@ impl Cgroup {
         let start = Instant::now();
         for attempt in 1.. {
             self.set_frozen(true)?;
-            if self.is_frozen() {
+            if self.is_frozen()? {
                 return Ok(());
             }
             if start.elapsed() > limit {
@@ -31,13 +31,11 @@ impl Cgroup {
         fail!("a process did not freeze within {} s", limit.as_secs())
     }
 
-    pub fn is_frozen(&self) -> bool {
-        let events = self
-            .unified
-            .as_ref()
-            .and_then(|it| fs::read_to_string(it.path.join("cgroup.events")).ok());
-        events.is_some_and(|events| keyed(&events, "frozen") == Some(1))
-            || self.read("freezer.state").trim() == "FROZEN"
+    pub fn is_frozen(&self) -> Result<bool> {
+        let events = self.unified.as_ref().map(|it| read(&it.path.join("cgroup.events")));
+        let is_on_v2 =
+            events.transpose()?.is_some_and(|events| keyed(&events, "frozen") == Some(1));
+        Ok(is_on_v2 || self.read("freezer.state")?.trim() == "FROZEN")
     }
 
     pub fn thaw(&self) -> Result<()> {
@@ -45,12 +43,11 @@ impl Cgroup {
     }
 
     /// On v1 a frozen process does not even die, and the workload can freeze cgroups of its own.
-    pub(super) fn thaw_to_die(&self) {
+    pub(super) fn thaw_to_die(&self) -> Result<()> {
         if let (Version::V1, Ok(top)) = (self.version(), self.directory("freezer")) {
-            for directory in tree(top) {
-                let _ = write(&directory.join("freezer.state"), "THAWED");
-            }
+            walk(top, |it| unless_gone(write(&it.join("freezer.state"), "THAWED")).map(drop))?;
         }
+        Ok(())
     }
 
     fn set_frozen(&self, frozen: bool) -> Result<()> {

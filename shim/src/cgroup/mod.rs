@@ -7,8 +7,9 @@ mod freezer;
 mod kill;
 mod limits;
 pub mod oom;
-mod systemd;
+pub mod systemd;
 mod unit_properties;
+mod walk;
 
 use std::cell::LazyCell;
 use std::fs::{self, File};
@@ -16,13 +17,14 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use cgroups_rs::fs::hierarchies;
+use nix::errno::Errno;
 use nix::sys::statfs::{CGROUP_SUPER_MAGIC, CGROUP2_SUPER_MAGIC, statfs};
 use nix::unistd::Pid;
 use runtime_spec::cgroup_path::CgroupPath;
 use runtime_spec::resources::Version;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Context, Error, Result, fail};
+use crate::error::{Context, Error, Result, Tolerate, fail, unless_gone};
 
 pub const ROOT: &str = "/sys/fs/cgroup";
 
@@ -110,17 +112,17 @@ impl Cgroup {
         Ok(cgroup)
     }
 
-    pub fn has_controller(&self, name: &str) -> bool {
-        match self.version() {
+    pub fn has_controller(&self, name: &str) -> Result<bool> {
+        Ok(match self.version() {
             Version::V1 => self.directory(name).is_ok(),
-            Version::V2 => self.read("cgroup.controllers").split_whitespace().any(|it| it == name),
-        }
+            Version::V2 => self.read("cgroup.controllers")?.split_whitespace().any(|it| it == name),
+        })
     }
 
-    pub fn memory_usage(&self) -> Option<u64> {
-        ["memory.current", "memory.usage_in_bytes"]
-            .iter()
-            .find_map(|file| self.read(file).trim().parse().ok())
+    pub fn memory_usage(&self) -> Result<Option<u64>> {
+        let is_v1 = self.version() == Version::V1;
+        let file = if is_v1 { "memory.usage_in_bytes" } else { "memory.current" };
+        Ok(self.read(file)?.trim().parse().ok())
     }
 
     pub fn version(&self) -> Version {
@@ -141,10 +143,12 @@ impl Cgroup {
         found.map(|directory| directory.path.as_path()).ok_or_else(missing)
     }
 
-    /// Reads a file such as `memory.stat`. It is empty if this host lacks it.
-    pub fn read(&self, file: &str) -> String {
-        let directory = self.directory(file.split('.').next().unwrap_or_default());
-        directory.ok().and_then(|dir| fs::read_to_string(dir.join(file)).ok()).unwrap_or_default()
+    /// Reads a file such as `memory.stat`. It is empty if this host lacks it, or the cgroup is gone.
+    pub fn read(&self, file: &str) -> Result<String> {
+        match self.directory(file.split('.').next().unwrap_or_default()) {
+            Ok(directory) => read(&directory.join(file)),
+            Err(_) => Ok(String::new()),
+        }
     }
 }
 
@@ -174,20 +178,14 @@ pub fn keyed(text: &str, key: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
 }
 
+/// Empty if there is no such file. Any other failure is an error: it says nothing of the content.
+fn read(path: &Path) -> Result<String> {
+    // So answer the pressure files where that is switched off, and `cgroup.procs` of threads.
+    let text = unless_gone(fs::read_to_string(path).tolerate(Errno::EOPNOTSUPP));
+    Ok(text.context(format_args!("read {path:?}"))?.flatten().unwrap_or_default())
+}
+
 /// Unlike `fs::write` it never creates, so that a missing file is reported as missing.
 fn write(path: &Path, value: &str) -> io::Result<()> {
     File::options().write(true).open(path)?.write_all(value.as_bytes())
-}
-
-/// A cgroup and all below it, parents first. The workload may be removing some of them.
-fn tree(top: &Path) -> Vec<PathBuf> {
-    let mut found = vec![top.to_owned()];
-    let mut next = 0;
-    while let Some(directory) = found.get(next) {
-        let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-        let children = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-        found.extend(children.map(|entry| entry.path()));
-        next += 1;
-    }
-    found
 }

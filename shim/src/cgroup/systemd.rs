@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use runtime_spec::resources::{Version, Write};
+use runtime_spec::unit_property::UnitProperty;
 use serde::Serialize;
 use zvariant::{DynamicType, OwnedObjectPath, OwnedValue};
 
@@ -24,9 +25,13 @@ const MANAGER: Target = Target {
 };
 const LIMIT: Duration = Duration::from_secs(30);
 
+pub fn is_running() -> bool {
+    Path::new("/run/systemd/system").is_dir()
+}
+
 /// Where the unit's cgroup is, below the root of a hierarchy.
 pub(super) fn directory(Unit { name, slice }: &Unit) -> Result<PathBuf> {
-    if !Path::new("/run/systemd/system").is_dir() {
+    if !is_running() {
         fail!("linux.cgroupsPath asks for the scope {name:?}, but systemd is not running");
     }
     let parents = cgroups_rs::systemd::utils::expand_slice(slice)
@@ -35,10 +40,16 @@ pub(super) fn directory(Unit { name, slice }: &Unit) -> Result<PathBuf> {
 }
 
 /// Starts the scope around a placeholder process, which it returns.
-pub(super) fn start(unit: &Unit, version: Version, limits: &[Write]) -> Result<Child> {
+pub(super) fn start(
+    unit: &Unit,
+    version: Version,
+    limits: &[Write],
+    annotated: &[UnitProperty],
+) -> Result<Child> {
     let placeholder = Helper::new(c"shim:scope").spawn(|_, channel| {
         let mut manager = Manager::connect()?;
-        let properties = unit_properties::at_start(unit, version, limits, manager.version()?);
+        let mut properties = unit_properties::at_start(unit, version, limits, manager.version()?);
+        properties.extend(annotated.iter().map(unit_properties::from_annotation));
         let no_other_units: &[(&str, &[Property])] = &[];
         let arguments = (&unit.name, "replace", properties, no_other_units);
         let mut reply = manager.call("StartTransientUnit", &arguments)?;
@@ -60,7 +71,9 @@ pub(super) fn set_properties(unit: &Unit, properties: &[Property]) -> Result<()>
         return Ok(());
     }
     exchange(LIMIT, |manager| {
-        let until_reboot = true;
+        let (until_reboot, version) = (true, manager.version()?);
+        let properties: Vec<_> =
+            properties.iter().filter(|it| unit_properties::is_known_to(version, it)).collect();
         manager
             .call("SetUnitProperties", &(&unit.name, until_reboot, properties))?
             .checked()

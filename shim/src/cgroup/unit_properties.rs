@@ -3,12 +3,13 @@
 use runtime_spec::devices::{DeviceClass, DevicePolicy, DeviceRule};
 use runtime_spec::resources::{Need, Version, Write};
 use runtime_spec::tuning::BitSet;
+use runtime_spec::unit_property::{UnitProperty, Value as Annotated};
 use zvariant::Value;
 
 use super::{Cgroup, Unit};
 use crate::error::{Result, fail};
 
-pub(super) type Property = (&'static str, Value<'static>);
+pub(super) type Property<'a> = (&'a str, Value<'static>);
 
 const INFINITY: u64 = u64::MAX;
 
@@ -39,7 +40,7 @@ pub(super) fn at_start(
     version: Version,
     limits: &[Write],
     systemd: u32,
-) -> Vec<Property> {
+) -> Vec<Property<'static>> {
     let io_accounting = if version == Version::V1 { "BlockIOAccounting" } else { "IOAccounting" };
     let mut properties = vec![
         ("Description", format!("{} container {}", crate::names::RUNTIME, unit.name).into()),
@@ -58,9 +59,34 @@ pub(super) fn at_start(
     properties
 }
 
+pub(super) fn from_annotation(UnitProperty { name, value }: &UnitProperty) -> Property<'_> {
+    let value = match value {
+        Annotated::Bool(switch) => switch.to_owned().into(),
+        Annotated::I32(number) => number.to_owned().into(),
+        Annotated::U32(number) => number.to_owned().into(),
+        Annotated::I64(number) => number.to_owned().into(),
+        Annotated::U64(number) => number.to_owned().into(),
+        Annotated::Text(text) => text.clone().into(),
+        Annotated::Texts(texts) => texts.clone().into(),
+    };
+    (name, value)
+}
+
+/// systemd refuses a whole call for one property that it does not know. The file is written anyway.
+pub(super) fn is_known_to(systemd: u32, (name, value): &Property) -> bool {
+    let since = match *name {
+        "CPUQuotaPeriodUSec" => 242,
+        "AllowedCPUs" | "AllowedMemoryNodes" => 244,
+        // That stands for `cpu.idle`.
+        "CPUWeight" if *value == Value::U64(0) => 252,
+        _ => 0,
+    };
+    systemd >= since
+}
+
 /// Also rounds a CPU quota in `limits` as systemd will, so that a reload changes nothing.
-pub(super) fn for_limits(limits: &mut [Write], cgroup: &Cgroup) -> Result<Vec<Property>> {
-    let mut properties = cpu_bandwidth(limits, cgroup);
+pub(super) fn for_limits(limits: &mut [Write], cgroup: &Cgroup) -> Result<Vec<Property<'static>>> {
+    let mut properties = cpu_bandwidth(limits, cgroup)?;
     for limit in limits.iter() {
         let Write { file, value, .. } = match &limit.need {
             Need::OrElse(portable) => portable,
@@ -68,7 +94,7 @@ pub(super) fn for_limits(limits: &mut [Write], cgroup: &Cgroup) -> Result<Vec<Pr
         };
         let known = NUMBERS.iter().find(|(known, _)| known == file);
         if let Some(((_, name), number)) = known.zip(number(value)) {
-            // systemd refuses a limit of no tasks. One task can fork no more than none can.
+            // systemd refuses a limit of no tasks, which `unified` can ask for.
             properties
                 .push((name, if *name == "TasksMax" { number.max(1) } else { number }.into()));
         }
@@ -89,7 +115,7 @@ pub(super) fn for_limits(limits: &mut [Write], cgroup: &Cgroup) -> Result<Vec<Pr
 }
 
 /// systemd keeps a quota as CPU time per second, in whole percent.
-fn cpu_bandwidth(limits: &mut [Write], cgroup: &Cgroup) -> Vec<Property> {
+fn cpu_bandwidth(limits: &mut [Write], cgroup: &Cgroup) -> Result<Vec<Property<'static>>> {
     let is_quota = |write: &&mut Write| matches!(&*write.file, "cpu.max" | "cpu.cfs_quota_us");
     let last_word = |text: &str| text.split_whitespace().last().and_then(number);
     let new_period = limits.iter().rfind(|write| {
@@ -97,10 +123,10 @@ fn cpu_bandwidth(limits: &mut [Write], cgroup: &Cgroup) -> Vec<Property> {
             || write.file == "cpu.max" && write.value.trim().contains(' ')
     });
     let period = new_period.and_then(|write| last_word(&write.value));
-    let period =
-        period.or_else(|| last_word(&(cgroup.read("cpu.max") + &cgroup.read("cpu.cfs_period_us"))));
+    let old_period = cgroup.read("cpu.max")? + &cgroup.read("cpu.cfs_period_us")?;
+    let period = period.or(last_word(&old_period));
     let Some(period) = period.filter(|period| (1..=1_000_000).contains(period)) else {
-        return Vec::new();
+        return Ok(Vec::new());
     };
     let mut properties = Vec::from_iter(new_period.map(|_| ("CPUQuotaPeriodUSec", period.into())));
 
@@ -115,11 +141,11 @@ fn cpu_bandwidth(limits: &mut [Write], cgroup: &Cgroup) -> Vec<Property> {
             write.value = format!("{}{suffix}", rounded / 1_000_000);
         }
     }
-    properties
+    Ok(properties)
 }
 
 /// From a line of `io.max`, such as `8:0 rbps=1024 wiops=max`.
-fn throttles(line: &str) -> impl Iterator<Item = Property> {
+fn throttles(line: &str) -> impl Iterator<Item = Property<'static>> {
     let mut words = line.split_whitespace();
     let device = format!("/dev/block/{}", words.next().unwrap_or_default());
     words.filter_map(move |word| {
@@ -131,7 +157,7 @@ fn throttles(line: &str) -> impl Iterator<Item = Property> {
 
 /// Needed on v1 only, where a reload would otherwise allow every device. On v2, systemd leaves
 /// our own program attached.
-pub(super) fn for_devices(policy: &DevicePolicy) -> Result<Vec<Property>> {
+pub(super) fn for_devices(policy: &DevicePolicy) -> Result<Vec<Property<'static>>> {
     if policy.allows_everything() {
         return Ok(Vec::new());
     }
@@ -163,4 +189,15 @@ fn number(text: &str) -> Option<u64> {
     let suffix = "KMGT".find(text.chars().last()?.to_ascii_uppercase());
     let digits = if suffix.is_some() { &text[..text.len() - 1] } else { text };
     digits.parse::<u64>().ok()?.checked_mul(1 << suffix.map_or(0, |index| 10 * (index + 1)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_old_systemd_is_not_told_of_an_idle_cgroup() {
+        let is_told = |systemd, weight: u64| is_known_to(systemd, &("CPUWeight", weight.into()));
+        assert_eq!([is_told(251, 0), is_told(251, 1), is_told(252, 0)], [false, true, true]);
+    }
 }

@@ -2,7 +2,7 @@
 //!
 //! The kernel keeps the boundaries, so no byte of a config can ever be read as framing.
 
-use std::io::IoSlice;
+use std::io::{Cursor, IoSlice};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
@@ -24,15 +24,20 @@ impl Channel {
         let (kind, flags) = (SockType::SeqPacket, SockFlag::SOCK_CLOEXEC);
         let (parent, child) = socket::socketpair(AddressFamily::Unix, kind, None, flags)?;
         // Clear of the low numbers, which a child may hand down to a program.
-        Ok((Self(parent), Self(sys::io::duplicate_from(child.as_fd(), 6)?)))
-    }
-
-    pub fn from_fd(fd: OwnedFd) -> Self {
-        Self(fd)
+        Ok((Self(parent), Self(sys::io::duplicate_from(child.as_fd(), 7)?)))
     }
 
     pub fn send<T: Serialize>(&self, value: &T, fds: &[BorrowedFd]) -> Result<()> {
         self.send_frame(&Ok(value), fds).context("send to a child or parent")
+    }
+
+    /// Sends a short message with nothing but `write`, and no memory from the heap, so that it works
+    /// under a seccomp profile.
+    pub fn send_short<T: Serialize>(&self, value: &T) -> Result<()> {
+        let mut bytes = Cursor::new([0; 64]);
+        serde_json::to_writer(&mut bytes, &Ok::<_, Error>(value))?;
+        unistd::write(&self.0, &bytes.get_ref()[..bytes.position() as usize])?;
+        Ok(())
     }
 
     pub fn send_error(&self, error: Error) {
@@ -46,7 +51,6 @@ impl Channel {
             fail!("the message is too long");
         }
         if fds.is_empty() {
-            // A seccomp profile is sure to allow write.
             unistd::write(&self.0, &bytes)?;
         } else {
             send_with_fds(self.as_fd(), &bytes, fds)?;
@@ -56,19 +60,27 @@ impl Channel {
 
     /// Blocks for a message. Returns `None` once the other end is closed.
     pub fn receive<T: DeserializeOwned>(&self) -> Result<Option<(T, Vec<OwnedFd>)>> {
-        let flags = MsgFlags::MSG_PEEK | MsgFlags::MSG_TRUNC;
-        let length = retry(|| socket::recv(self.0.as_raw_fd(), &mut [], flags))?;
-        if length == 0 {
-            return Ok(None);
-        }
-        let mut bytes = vec![0; length.min(MAX_MESSAGE)];
+        let Some(mut bytes) = self.room_for_next()? else { return Ok(None) };
         let fds = retry(|| sys::io::receive_with_fds(self.as_fd(), &mut bytes))?;
         Ok(Some((serde_json::from_slice::<Result<T>>(&bytes)??, fds)))
     }
 
+    /// Like [`Self::receive`], but the message stays in the channel.
+    pub fn peek<T: DeserializeOwned>(&self) -> Result<Option<T>> {
+        let Some(mut bytes) = self.room_for_next()? else { return Ok(None) };
+        retry(|| socket::recv(self.0.as_raw_fd(), &mut bytes, MsgFlags::MSG_PEEK))?;
+        serde_json::from_slice::<Result<T>>(&bytes)?.map(Some)
+    }
+
+    fn room_for_next(&self) -> Result<Option<Vec<u8>>> {
+        let flags = MsgFlags::MSG_PEEK | MsgFlags::MSG_TRUNC;
+        let length = retry(|| socket::recv(self.0.as_raw_fd(), &mut [], flags))?;
+        Ok((length > 0).then(|| vec![0; length.min(MAX_MESSAGE)]))
+    }
+
     /// Blocks for a message that must come.
     pub fn expect<T: DeserializeOwned>(&self) -> Result<(T, Vec<OwnedFd>)> {
-        self.receive()?.ok_or_else(|| Error::failed("the other process is gone"))
+        self.receive()?.ok_or_else(|| Error::helper_lost("the other process is gone"))
     }
 
     /// Blocks for any message, using nothing but `read`, so that it works under a seccomp profile.
@@ -77,6 +89,12 @@ impl Channel {
             0 => fail!("the other process is gone"),
             _ => Ok(()),
         }
+    }
+}
+
+impl From<OwnedFd> for Channel {
+    fn from(fd: OwnedFd) -> Self {
+        Self(fd)
     }
 }
 

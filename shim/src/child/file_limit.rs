@@ -7,13 +7,13 @@ use crate::sys::process::rlimit;
 
 static INHERITED: OnceLock<[u64; 2]> = OnceLock::new();
 
-pub fn raise() -> nix::Result<()> {
-    let [soft, hard] = rlimit(libc::RLIMIT_NOFILE, None)?;
-    if soft < hard {
-        rlimit(libc::RLIMIT_NOFILE, Some([hard, hard]))?;
-        INHERITED.get_or_init(|| [soft, hard]);
-    }
-    Ok(())
+pub fn current() -> nix::Result<[u64; 2]> {
+    rlimit(libc::RLIMIT_NOFILE, None)
+}
+
+pub fn raise(given: [u64; 2]) -> nix::Result<()> {
+    let [_, hard] = *INHERITED.get_or_init(|| given);
+    rlimit(libc::RLIMIT_NOFILE, Some([hard, hard])).map(drop)
 }
 
 pub(super) fn restore() -> nix::Result<()> {
@@ -21,4 +21,11 @@ pub(super) fn restore() -> nix::Result<()> {
         .get()
         .iter()
         .try_for_each(|limit| rlimit(libc::RLIMIT_NOFILE, Some(**limit)).map(drop))
+}
+
+/// A dead server's descriptors stay open until the next has resumed, and that takes a few more.
+pub fn leave_reserve() -> nix::Result<()> {
+    const RESERVE: u64 = 32;
+    let [soft, hard] = current()?;
+    rlimit(libc::RLIMIT_NOFILE, Some([soft.saturating_sub(RESERVE).max(soft / 2), hard])).map(drop)
 }

@@ -16,7 +16,7 @@ pub use channel::{Channel, send_with_fds};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl;
-use nix::sys::signal::{SIGKILL, Signal, kill};
+use nix::sys::signal::{SIGCONT, SIGKILL, Signal, kill};
 use nix::unistd::{self, Pid};
 use procfs::FromRead;
 use procfs::process::Stat;
@@ -28,6 +28,8 @@ use crate::error::{Context, Error, Result, fail};
 use crate::sys;
 use crate::sys::pidfd::Pidfd;
 use crate::sys::process::{self, ForkOptions, Forked};
+
+const TRIES: usize = 3;
 
 /// A child yet to be started. It gets default signals, a process group, the standard streams,
 /// a [`Channel`] to its parent, and no other descriptor that is not named here.
@@ -93,8 +95,8 @@ impl<'a> Helper<'a> {
     fn set_up(&self, forked: &Forked, channel: &Channel, parent: Pid) -> Result<()> {
         forked.close_all_except(&[&self.keep[..], &[channel.as_fd()]].concat())?;
         match self.on_parent_death {
-            // A session costs a scheduler group, and only what may outlive its parent needs one.
-            Some(SIGKILL) => unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0))?,
+            // A session costs a scheduler group, and only what may long outlive its parent needs one.
+            Some(SIGKILL | SIGCONT) => unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0))?,
             _ => drop(unistd::setsid()?),
         }
         file_limit::restore()?;
@@ -124,6 +126,21 @@ impl Child {
         limit: Duration,
     ) -> Result<(T, Vec<OwnedFd>)> {
         self.take_message(self.has_message_within(limit)?, limit)
+    }
+
+    /// Blocks for a message that must come. It notices the helper's death although a child of that
+    /// holds the channel.
+    pub fn expect<T: DeserializeOwned>(&self) -> Result<(T, Vec<OwnedFd>)> {
+        let ends = [self.channel.as_fd(), self.process().as_fd()];
+        while poll(&mut ends.map(|fd| PollFd::new(fd, PollFlags::POLLIN)), PollTimeout::NONE)
+            == Err(Errno::EINTR)
+        {}
+        match self.has_message_within(Duration::ZERO)? {
+            true => self.channel.expect(),
+            false => {
+                Err(Error::helper_lost(format_args!("{} was killed", self.name.to_string_lossy())))
+            }
+        }
     }
 
     /// Blocks.
@@ -159,7 +176,7 @@ impl Child {
         if !ready {
             fail!("{name} did not finish within {:.1} s", limit.as_secs_f32());
         }
-        self.channel.receive()?.ok_or_else(|| Error::failed(format_args!("{name} was killed")))
+        self.channel.receive()?.ok_or_else(|| Error::helper_lost(format_args!("{name} was killed")))
     }
 }
 
@@ -187,19 +204,38 @@ impl Drop for KillOnDrop {
     }
 }
 
-/// Replaces the command line that the calling helper has inherited.
-pub fn show_as(name: &str) -> Result<()> {
+/// Does `work` again if a helper of its was killed. One that its own work kills has only so many tries.
+pub async fn persist<T>(mut work: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+    for _ in 1..TRIES {
+        match work().await {
+            Err(error) if error.is_helper_lost() => {
+                log::warn!("{error}, so its work is done again")
+            }
+            result => return result,
+        }
+    }
+    work().await
+}
+
+/// Replaces the command line that the calling process has inherited.
+pub fn show_as(line: &[u8]) -> Result<()> {
     let Stat { arg_start, arg_end, .. } = Stat::from_file("/proc/self/stat")?;
     let Some((start, end)) = arg_start.zip(arg_end) else { return Ok(()) };
-    let mut line = name.as_bytes().to_vec();
+    let mut line = line.to_vec();
     line.resize(end.saturating_sub(start) as usize, 0);
     Ok(File::options().write(true).open("/proc/self/mem")?.write_all_at(&line, start)?)
 }
 
 /// Waits until a channel has a message, or the process behind a pidfd has ended.
 pub async fn readable(fd: BorrowedFd<'_>) -> Result<()> {
-    sys::io::watch(fd.try_clone_to_owned()?, Interest::READABLE)?.readable().await?.retain_ready();
-    Ok(())
+    loop {
+        match sys::io::watch_borrowed(fd, Interest::READABLE) {
+            Ok(watched) => return Ok(watched.readable().await.map(drop)?),
+            // Memory is short, or another is waiting for the same.
+            Err(_) if readable_within(fd, Duration::ZERO)? => return Ok(()),
+            Err(_) => tokio::time::sleep(Duration::from_millis(20)).await,
+        }
+    }
 }
 
 /// The same for a caller that may block. Returns false once `limit` has passed.

@@ -1,44 +1,23 @@
 //! `check`: whether this node can run pods on the shim, with a cure for whatever is amiss.
 
+use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use runtime_spec::cgroup_path::CgroupPath;
 use runtime_spec::hostpath::Pattern;
-use serde::Serialize;
 use toml::Value;
 
 use super::config_file::ConfigFile;
-use super::containerd::{self, Containerd, Dump, HANDLER, Location, STOCK_RUNTIME, text};
-use super::handler::{ANNOTATIONS, imported_drop_ins};
-use super::install::FEATURES;
-use super::{Report, ps, table};
+use super::containerd::{self, Containerd, Dump, HANDLER, Location};
+use super::findings::{Findings, Status};
+use super::handler::ANNOTATIONS;
+use super::running::Running;
+use super::{diagnosis, docker, form, ps};
 use crate::cgroup::Cgroup;
-use crate::error::Result;
-use crate::{bootstrap, names, settings};
+use crate::{bootstrap, names};
 
 const INSTALL: &str = "run `rust-shimctl install`";
-
-#[derive(Default, Serialize)]
-pub(super) struct Findings {
-    findings: Vec<Finding>,
-}
-
-#[derive(Serialize)]
-struct Finding {
-    subject: &'static str,
-    status: Status,
-    detail: String,
-    cure: Option<String>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Status {
-    Ok,
-    Warning,
-    Fault,
-}
 
 pub(super) fn run(location: &Location) -> Findings {
     let mut found = Findings::default();
@@ -50,24 +29,29 @@ pub(super) fn run(location: &Location) -> Findings {
     found.cgroups();
     let containerd =
         location.find().map(|it| (it.version.to_string(), it)).map(|(version, it)| (it, version));
-    let mut chosen_settings = None;
+    let mut dump = None;
     if let Some(containerd) =
         found.judge("containerd", containerd, "install containerd 1.6 or newer")
     {
-        let dump =
+        let loaded =
             ConfigFile::read(&containerd.config).and_then(|main| Ok((main, containerd.dump()?)));
-        let dump = dump.map(|loaded| (loaded, containerd.config.display().to_string()));
-        let loaded = found.judge("config", dump, "correct it before containerd is restarted");
+        let loaded = loaded.map(|loaded| (loaded, containerd.config.display().to_string()));
+        let loaded = found.judge("config", loaded, "correct it before containerd is restarted");
         let handler =
             loaded.as_ref().and_then(|(main, dump)| found.handler(&containerd, main, dump));
+        if let Some((main, dump)) = &loaded {
+            found.copied_handlers(dump);
+            found.running(&containerd, main, dump, handler.is_some());
+        }
         found.binary(&containerd, handler);
-        // Under runc's type, containerd drops the option.
-        let handler = handler.filter(|handler| text(handler, "runtime_type") != STOCK_RUNTIME);
-        let options = handler.and_then(|handler| handler.get("options"));
-        chosen_settings =
-            options.map(|it| PathBuf::from(text(it, "ConfigPath"))).filter(|it| it.is_absolute());
+        dump = loaded.map(|(_, dump)| dump);
     }
-    found.settings(chosen_settings.as_deref());
+    match docker::dropped_options() {
+        Ok(None) => {}
+        Ok(Some(loss)) => found.add(Status::Warning, "docker", loss, "remove them"),
+        Err(error) => found.add(Status::Warning, "docker", error.to_string(), "correct it"),
+    }
+    found.hostpath(dump.as_ref().and_then(Dump::chosen_settings), dump.as_ref());
     found.tasks();
     found
 }
@@ -81,8 +65,9 @@ impl Findings {
         else {
             return;
         };
-        for controller in
-            ["cpu", "memory", "pids"].into_iter().filter(|name| !root.has_controller(name))
+        for controller in ["cpu", "memory", "pids"]
+            .into_iter()
+            .filter(|name| matches!(root.has_controller(name), Ok(false)))
         {
             let cure = format!("boot with cgroup_enable={controller}");
             self.add(
@@ -103,7 +88,13 @@ impl Findings {
         dump: &'a Dump,
     ) -> Option<&'a Value> {
         let default = dump.default_handler();
-        if dump.disables_cri() {
+        if dump.disables_cri() && !diagnosis::is_running("kubelet") {
+            self.pass(
+                "handler",
+                "none is needed, as CRI is disabled: Docker and ctr name the runtime".into(),
+            );
+            return None;
+        } else if dump.disables_cri() {
             self.add(Status::Fault, "config", "CRI is disabled", "take it out of disabled_plugins");
         } else if dump.handler(default).is_none() {
             let detail =
@@ -115,9 +106,11 @@ impl Findings {
                 "define it; on containerd 1.x, a drop-in replaces CRI's whole table",
             );
         }
-        let drop_ins = imported_drop_ins(main);
+        let drop_ins = main.imported_drop_ins();
         for file in drop_ins.iter().filter_map(|path| ConfigFile::read(path).ok()) {
-            if file.original.is_some() && file.version() != main.version() {
+            if file.original.is_some()
+                && containerd.misreads_drop_in(file.version(), main.version())
+            {
                 let detail = format!(
                     "{:?} has version {} and the main file {}, which loses settings",
                     file.path,
@@ -129,11 +122,12 @@ impl Findings {
         }
         let Some(handler) = dump.handler(HANDLER).filter(|handler| containerd::is_ours(handler))
         else {
+            let cure = format!("{INSTALL}, and then `{}`", containerd.restart_command());
             self.add(
                 Status::Fault,
                 "handler",
                 format!("containerd has no handler {HANDLER:?} for this shim"),
-                INSTALL,
+                cure,
             );
             return None;
         };
@@ -158,45 +152,76 @@ impl Findings {
                 );
             }
         }
-        if containerd.hides_features() && text(handler, "runtime_type") != STOCK_RUNTIME {
-            self.add(
-                Status::Warning,
-                "handler",
-                format!("kubelet refuses {FEATURES}"),
-                "if you need them, run `rust-shimctl install --runtime-path`",
-            );
-        }
-        let changed = drop_ins
-            .iter()
-            .chain([&main.path])
-            .filter_map(|path| path.metadata().ok()?.modified().ok());
-        match containerd.started() {
-            None => self.add(
-                Status::Warning,
-                "containerd",
-                "it is not running with this config",
-                "run `systemctl start containerd`",
-            ),
-            Some(start) if changed.max() > Some(start) => {
-                self.add(
-                    Status::Warning,
-                    "containerd",
-                    "its config has changed since it started",
-                    "run `systemctl restart containerd`",
-                );
-            }
-            Some(_) => {}
+        for (loss, cure) in form::losses(containerd, dump) {
+            self.add(Status::Warning, "handler", loss, cure);
         }
         Some(handler)
     }
 
+    /// `nvidia-ctk` makes its handler from a copy of the default one.
+    fn copied_handlers(&mut self, dump: &Dump) {
+        for (name, handler) in dump.handler_table().into_iter().flatten() {
+            let program = containerd::option(handler, "BinaryName").and_then(Value::as_str);
+            let is_other =
+                |program: &&str| !matches!(program.rsplit('/').next(), Some("" | "runc" | "crun"));
+            if let Some(program) = program.filter(is_other).filter(|_| containerd::is_ours(handler))
+            {
+                let detail = format!(
+                    "the handler {name:?} uses this shim with BinaryName {program:?}, so its pods are refused"
+                );
+                let cure = "give it runc's runtime_type and no runtime_path, or give pods their GPUs through CDI";
+                self.add(Status::Fault, "handler", detail, cure);
+            }
+        }
+    }
+
+    fn running(
+        &mut self,
+        containerd: &Containerd,
+        main: &ConfigFile,
+        dump: &Dump,
+        has_handler: bool,
+    ) {
+        let (socket, restart) =
+            (containerd.socket(dump), format!("run `{}`", containerd.restart_command()));
+        let running = Running::ask(&socket).and_then(|running| {
+            let agreement = if has_handler { running.agrees_with(dump) } else { Ok(()) };
+            agreement.map(|()| (running, format!("containerd answers on {}", socket.display())))
+        });
+        let cure = if nix::unistd::geteuid().is_root() { &restart } else { "run this as root" };
+        let Some(running) = self.judge("running", running, cure) else { return };
+        let searches = |shim: &Path| {
+            running
+                .path
+                .as_ref()
+                .is_none_or(|path| env::split_paths(path).any(|it| shim.parent() == Some(&it)))
+        };
+        if let Some((shim, false)) =
+            containerd.shim_for(dump.handler(HANDLER)).filter(|_| has_handler)
+            && !searches(&shim)
+        {
+            self.add(
+                Status::Fault,
+                "running",
+                format!("{shim:?} is not on its PATH"),
+                "move it to /usr/local/bin",
+            );
+        }
+        let files = main.imported_drop_ins().into_iter().chain([main.path.clone()]);
+        let changed = files.filter_map(|path| path.metadata().ok()?.modified().ok()).max();
+        if running.started.is_some() && changed > running.started {
+            self.add(
+                Status::Warning,
+                "running",
+                "its config has changed since it started",
+                restart,
+            );
+        }
+    }
+
     fn binary(&mut self, containerd: &Containerd, handler: Option<&Value>) {
         let cure = format!("install {} {} in /usr/local/bin", names::BINARY, names::VERSION);
-        let named = handler.map(|handler| text(handler, "runtime_path"));
-        let named = named.filter(|path| !path.is_empty() && !containerd.ignores_runtime_path());
-        let Some((shim, is_found)) =
-            named.map(|path| (path.into(), true)).or_else(|| containerd.find_shim())
-        else {
+        let Some((shim, is_found)) = containerd.shim_for(handler) else {
             return self.add(
                 Status::Fault,
                 "binary",
@@ -236,25 +261,6 @@ impl Findings {
         }
     }
 
-    fn settings(&mut self, chosen: Option<&Path>) {
-        let path = chosen.unwrap_or(Path::new(names::SETTINGS));
-        let read = settings::read(chosen).map(|settings| {
-            let source =
-                if path.exists() { path.display().to_string() } else { "the defaults".into() };
-            let mode = format!("{:?}", settings.hostpath.missing).to_lowercase();
-            ((), format!("{source}: missing = {mode:?}, {} rule(s)", settings.hostpath.rules.len()))
-        });
-        self.judge("settings", read, "correct it; until then, no container starts");
-        if chosen.is_some_and(|path| !path.exists()) {
-            self.add(
-                Status::Warning,
-                "settings",
-                format!("ConfigPath {path:?} does not exist"),
-                "create it, or remove the option",
-            );
-        }
-    }
-
     fn tasks(&mut self) {
         match ps::run() {
             Ok(listed) => match listed.tasks.iter().filter(|task| task.stuck.is_some()).count()
@@ -262,7 +268,7 @@ impl Findings {
             {
                 0 => self.pass("tasks", format!("{}, none stuck", listed.tasks.len())),
                 stuck => self.add(
-                    Status::Warning,
+                    Status::Fault,
                     "tasks",
                     format!("{stuck} stuck"),
                     "`rust-shimctl ps` says why",
@@ -270,55 +276,5 @@ impl Findings {
             },
             Err(error) => self.add(Status::Warning, "tasks", error.to_string(), "run this as root"),
         }
-    }
-
-    /// `result` holds what was found, and how to say so.
-    fn judge<T>(
-        &mut self,
-        subject: &'static str,
-        result: Result<(T, String)>,
-        cure: &str,
-    ) -> Option<T> {
-        let result =
-            result.inspect_err(|error| self.add(Status::Fault, subject, error.to_string(), cure));
-        let (value, detail) = result.ok()?;
-        self.pass(subject, detail);
-        Some(value)
-    }
-
-    fn pass(&mut self, subject: &'static str, detail: String) {
-        self.findings.push(Finding { subject, status: Status::Ok, detail, cure: None });
-    }
-
-    fn add(
-        &mut self,
-        status: Status,
-        subject: &'static str,
-        detail: impl Into<String>,
-        cure: impl Into<String>,
-    ) {
-        self.findings.push(Finding {
-            subject,
-            status,
-            detail: detail.into(),
-            cure: Some(cure.into()),
-        });
-    }
-}
-
-impl Report for Findings {
-    fn text(&self) -> String {
-        let rows = self.findings.iter().flat_map(|Finding { subject, status, detail, cure }| {
-            let first =
-                [format!("{status:?}").to_lowercase(), (*subject).to_owned(), detail.clone()];
-            [first].into_iter().chain(
-                cure.iter().map(|cure| [String::new(), String::new(), format!("cure: {cure}")]),
-            )
-        });
-        table::render(["STATUS", "SUBJECT", "FINDING"], rows)
-    }
-
-    fn needs_attention(&self) -> bool {
-        self.findings.iter().any(|finding| finding.status == Status::Fault)
     }
 }

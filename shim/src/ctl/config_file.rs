@@ -9,7 +9,8 @@ use super::containerd::{CRI_TABLES, HANDLER};
 use crate::error::{Context, Error, Result, Tolerate, fail};
 use crate::files;
 
-const MAX_BYTES: usize = 1 << 20;
+pub(super) const MAX_BYTES: usize = 1 << 20;
+pub(super) const DROP_IN: &str = "rust.toml";
 const BOM: &str = "\u{feff}";
 
 pub(super) struct ConfigFile {
@@ -62,6 +63,19 @@ impl ConfigFile {
 
     pub fn version(&self) -> i64 {
         self.get(&["version"]).and_then(Item::as_integer).unwrap_or(1)
+    }
+
+    /// The places that it would import our drop-in from.
+    pub fn imported_drop_ins(&self) -> Vec<PathBuf> {
+        let patterns = self
+            .list(&["imports"])
+            .into_iter()
+            .map(|entry| self.path.with_file_name("").join(entry));
+        let takes_ours = |pattern: &PathBuf| {
+            ["*.toml", "rust*.toml", DROP_IN].iter().any(|name| pattern.ends_with(name))
+                && !pattern.with_file_name("").to_string_lossy().contains(['*', '?', '['])
+        };
+        patterns.filter(takes_ours).map(|pattern| pattern.with_file_name(DROP_IN)).collect()
     }
 
     pub fn is_blank(&self) -> bool {
@@ -146,7 +160,7 @@ impl ConfigFile {
     /// Takes out our handler, and gives the default back to `earlier_default`.
     pub fn remove_handler(&mut self, earlier_default: Option<&str>) -> Result<()> {
         for cri in CRI_TABLES.into_iter().chain(["cri"]) {
-            self.remove(&["plugins", cri, "containerd", "runtimes"], HANDLER);
+            self.remove(&["plugins", cri, "containerd", "runtimes", HANDLER]);
             let default = ["plugins", cri, "containerd", "default_runtime_name"];
             if self.get(&default).and_then(Item::as_str) == Some(HANDLER) {
                 self.set(&default, earlier_default.unwrap_or("runc"))?;
@@ -155,7 +169,8 @@ impl ConfigFile {
         Ok(())
     }
 
-    fn remove(&mut self, parents: &[&str], key: &str) {
+    pub fn remove(&mut self, keys: &[&str]) {
+        let Some((key, parents)) = keys.split_last() else { return };
         let root: &mut dyn TableLike = self.document.as_table_mut();
         let table =
             parents.iter().try_fold(root, |table, key| table.get_mut(key)?.as_table_like_mut());

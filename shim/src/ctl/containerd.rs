@@ -5,28 +5,30 @@ use std::fmt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::{Duration, SystemTime};
 
 use toml::{Table, Value};
 
-use super::diagnosis;
+use super::distribution::Distribution;
+use crate::cgroup::systemd;
 use crate::error::{Context, Error, Result, fail};
 use crate::names;
 
 pub(super) const HANDLER: &str = "rust";
 pub(super) const STOCK_RUNTIME: &str = "io.containerd.runc.v2";
-/// CRI's table, in config versions 2 and 3.
+/// CRI's table, in config version 2 and in later ones.
 pub(super) const CRI_TABLES: [&str; 2] =
     ["io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime"];
 /// The PATH that systemd gives a service.
 const SERVICE_PATH: [&str; 6] =
     ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub(super) struct Location {
     /// containerd's main config file, which need not exist
-    #[arg(long, value_name = "FILE", default_value = "/etc/containerd/config.toml")]
-    containerd_config: PathBuf,
+    ///
+    /// The default is that of k3s, RKE2 or k0s where one of them runs, and otherwise /etc/containerd/config.toml.
+    #[arg(long, value_name = "FILE")]
+    containerd_config: Option<PathBuf>,
     /// The containerd program, if it is not on the PATH
     #[arg(long, value_name = "FILE")]
     containerd: Option<PathBuf>,
@@ -36,6 +38,7 @@ pub(super) struct Containerd {
     program: PathBuf,
     pub config: PathBuf,
     pub version: Version,
+    pub distribution: Distribution,
 }
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -45,13 +48,18 @@ pub(super) struct Version(pub [u32; 3]);
 pub(super) struct Dump(Table);
 
 impl Location {
-    pub fn config(&self) -> Result<PathBuf> {
-        std::path::absolute(&self.containerd_config).context("--containerd-config")
+    pub fn distribution(&self) -> Result<Distribution> {
+        let Some(config) = &self.containerd_config else {
+            return Ok(Distribution::of_this_node(find_program("containerd", None).is_some()));
+        };
+        std::path::absolute(config).map(Distribution::with_config).context("--containerd-config")
     }
 
     pub fn find(&self) -> Result<Containerd> {
-        let Some(program) = self.containerd.clone().or_else(|| find_program("containerd", None))
-        else {
+        let distribution = self.distribution()?;
+        let program =
+            self.containerd.clone().or(distribution.program.clone().filter(|it| it.exists()));
+        let Some(program) = program.or_else(|| find_program("containerd", None)) else {
             fail!("containerd is not on the PATH; name it with --containerd FILE");
         };
         let said = output(Command::new(&program).arg("--version"))?;
@@ -61,7 +69,7 @@ impl Location {
         if version < Version([1, 6, 0]) {
             fail!("containerd 1.6 or newer is needed, and this is {version}");
         }
-        Ok(Containerd { program, config: self.config()?, version })
+        Ok(Containerd { program, config: distribution.config.clone(), version, distribution })
     }
 }
 
@@ -85,6 +93,12 @@ impl Containerd {
         self.version >= Version([2, 0, 0])
     }
 
+    /// Whether a drop-in of that config version loses settings. From 2.3 on, each file is migrated by itself.
+    pub fn misreads_drop_in(&self, its_version: i64, mains_version: i64) -> bool {
+        its_version > mains_version
+            || its_version < mains_version && self.version < Version([2, 3, 0])
+    }
+
     pub fn ignores_runtime_path(&self) -> bool {
         self.version < Version([1, 7, 0])
     }
@@ -94,22 +108,30 @@ impl Containerd {
         matches!(self.version.0, [2, 0 | 1, _] | [2, 2, ..7] | [2, 3, ..4])
     }
 
-    /// When a containerd that runs with this config was started, or up to a clock tick later.
-    pub fn started(&self) -> Option<SystemTime> {
-        let reads_it = |args: Vec<String>| {
-            let args: Vec<_> = args.iter().flat_map(|arg| arg.splitn(2, '=')).collect();
-            let named =
-                args.windows(2).find(|pair| matches!(pair[0], "-c" | "-config" | "--config"));
-            Path::new(named.map_or("/etc/containerd/config.toml", |pair| pair[1])) == self.config
-        };
-        let started = diagnosis::processes().find_map(|process| {
-            let stat = process.stat().ok().filter(|stat| stat.comm == "containerd")?;
-            reads_it(process.cmdline().ok()?).then_some(stat.starttime)
-        })?;
-        let after_boot =
-            Duration::from_secs_f64((started + 1) as f64 / procfs::ticks_per_second() as f64);
-        let uptime = nix::time::ClockId::CLOCK_BOOTTIME.now().ok()?;
-        Some(SystemTime::now() - Duration::from(uptime) + after_boot)
+    /// Whether it offers user namespaces under our own type, and then fails to start such a pod if
+    /// the handler has an options table, which it takes for runc's.
+    pub fn misreads_options(&self) -> bool {
+        self.merges_by_key() && !self.hides_features()
+    }
+
+    pub fn config_version(&self) -> i64 {
+        match self.version.0 {
+            [..2, ..] => 2,
+            [2, ..3, _] => 3,
+            _ => 4,
+        }
+    }
+
+    pub fn socket(&self, dump: &Dump) -> PathBuf {
+        self.distribution
+            .socket
+            .or(dump.address())
+            .unwrap_or("/run/containerd/containerd.sock")
+            .into()
+    }
+
+    pub fn restart_command(&self) -> String {
+        format!("systemctl restart {}", self.distribution.unit())
     }
 
     /// The shim, and whether containerd would find it without being told.
@@ -119,6 +141,13 @@ impl Containerd {
         let mut searched = SERVICE_PATH.iter().map(Path::new).chain(self.program.parent());
         let is_found = searched.any(|directory| shim.parent() == Some(directory));
         Some((shim, is_found))
+    }
+
+    /// The same, unless `handler` names a binary.
+    pub fn shim_for(&self, handler: Option<&Value>) -> Option<(PathBuf, bool)> {
+        let named = handler.map(|handler| text(handler, "runtime_path"));
+        let named = named.filter(|path| !path.is_empty() && !self.ignores_runtime_path());
+        named.map(|path| (path.into(), true)).or_else(|| self.find_shim())
     }
 }
 
@@ -143,12 +172,49 @@ impl Dump {
         self.list("disabled_plugins").any(is_cri)
     }
 
+    fn address(&self) -> Option<&str> {
+        // Config version 4 has made a plugin of it.
+        let tables = [
+            self.0.get("plugins").and_then(|it| it.get("io.containerd.server.v1.grpc")),
+            self.0.get("grpc"),
+        ];
+        tables.into_iter().flatten().map(|table| text(table, "address")).find(|it| !it.is_empty())
+    }
+
+    /// Empty if it is absent.
+    pub fn text(&self, key: &str) -> &str {
+        self.0.get(key).and_then(Value::as_str).unwrap_or_default()
+    }
+
+    /// Our handler's `ConfigPath`, which containerd drops under runc's type.
+    pub fn chosen_settings(&self) -> Option<&Path> {
+        let handler = self.handler(HANDLER).filter(|it| is_ours(it) && !has_stock_type(it))?;
+        Some(Path::new(option(handler, "ConfigPath")?.as_str()?)).filter(|path| path.is_absolute())
+    }
+
     fn list(&self, key: &str) -> impl Iterator<Item = &str> {
         self.0.get(key).and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str)
     }
 
-    pub fn handlers(&self) -> impl Iterator<Item = &Value> {
-        self.handler_table().into_iter().flat_map(Table::values)
+    /// Whether containerd 2 tells kubelet to use the systemd driver.
+    pub fn has_systemd_driver(&self) -> bool {
+        self.driver_among(self.default_handler(), |_| true)
+    }
+
+    /// The same, if our handler were the default, under our own type.
+    pub fn would_have_systemd_driver(&self) -> bool {
+        self.driver_among(HANDLER, |name| name != HANDLER)
+    }
+
+    /// The first handler with runc's type and options decides: the default, and then by name.
+    fn driver_among(&self, default: &str, counts: impl Fn(&str) -> bool) -> bool {
+        let handlers = self.handler_table().into_iter().flatten();
+        let deciding = handlers
+            .filter(|(name, it)| counts(name) && has_stock_type(it) && it.get("options").is_some())
+            .min_by_key(|(name, _)| (*name != default, *name));
+        deciding.map_or_else(systemd::is_running, |(_, handler)| {
+            option(handler, "SystemdCgroup").and_then(Value::as_bool) == Some(true)
+        })
     }
 
     pub fn handler_table(&self) -> Option<&Table> {
@@ -157,6 +223,17 @@ impl Dump {
 
     pub fn handler(&self, name: &str) -> Option<&Value> {
         self.handler_table()?.get(name)
+    }
+
+    pub fn forget_handler(&mut self) {
+        for cri in CRI_TABLES {
+            let keys = [cri, "containerd", "runtimes"];
+            let table = self
+                .0
+                .get_mut("plugins")
+                .and_then(|all| keys.iter().try_fold(all, |it, key| it.get_mut(key)));
+            table.and_then(Value::as_table_mut).map(|table| table.remove(HANDLER));
+        }
     }
 
     pub fn default_handler(&self) -> &str {
@@ -217,8 +294,14 @@ pub(super) fn option<'a>(handler: &'a Value, name: &str) -> Option<&'a Value> {
     handler.get("options")?.get(name)
 }
 
-pub(super) fn uses_systemd(handler: &Value) -> bool {
-    option(handler, "SystemdCgroup").and_then(Value::as_bool) == Some(true)
+/// The names of the options that are set.
+pub(super) fn option_names(handler: &Value) -> Vec<&str> {
+    let options = handler.get("options").and_then(Value::as_table).map(leaves);
+    options.into_iter().flatten().map(|(keys, _)| keys[0]).collect()
+}
+
+pub(super) fn has_stock_type(handler: &Value) -> bool {
+    text(handler, "runtime_type") == STOCK_RUNTIME
 }
 
 pub(super) fn others_may_write(program: &Path) -> bool {

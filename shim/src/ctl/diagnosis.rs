@@ -1,49 +1,44 @@
 //! Why a task is stuck, from `/proc` alone.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::CStr;
 use std::fs;
 use std::path::Path;
-use std::time::Duration;
 
 use procfs::process::{Process, all_processes};
 
+use crate::cleanup::record::Record;
+use crate::cleanup::stuck::{self, Thread};
 use crate::names;
-use crate::task::record::Record;
-use crate::task::stuck::{self, Thread};
 
-/// Any process sleeps uninterruptibly now and then. One that is stuck still does after this long.
-const SECOND_LOOK: Duration = Duration::from_millis(200);
-
-/// One reason for each record, if it has any.
-pub(super) fn reasons(records: &[&Record]) -> Vec<Option<String>> {
-    let mut reasons: Vec<_> = records.iter().map(|record| reason(record)).collect();
-    if reasons.iter().any(Option::is_some) {
-        std::thread::sleep(SECOND_LOOK);
-        for (first, record) in reasons.iter_mut().zip(records) {
-            *first = first.take().and_then(|_| reason(record));
-        }
-    }
-    reasons
+pub(super) fn is_running(name: &str) -> bool {
+    processes().any(|process| process.stat().is_ok_and(|stat| stat.comm == name))
 }
 
 pub(super) fn live_shims() -> Vec<i32> {
-    let is_shim = |process: &Process| {
-        process.stat().is_ok_and(|stat| stat.comm == "containerd-shim")
-            && process
-                .cmdline()
-                .is_ok_and(|args| args.first().is_some_and(|name| name == names::BINARY))
+    let shim = |process: Process| {
+        let stat = process.stat().ok()?;
+        let is_named = |name: &CStr| stat.comm.as_bytes() == name.to_bytes();
+        let is_ours = || {
+            process.cmdline().is_ok_and(|args| args.first().is_some_and(|it| it == names::BINARY))
+        };
+        (is_named(names::KEEPER) || is_named(names::SERVER) && is_ours())
+            .then_some((stat.pgrp, stat.pid))
     };
-    processes().filter(is_shim).map(|process| process.pid).collect()
+    // A keeper and its server are one process group.
+    processes().filter_map(shim).collect::<BTreeMap<_, _>>().into_values().collect()
 }
 
 pub(super) fn processes() -> impl Iterator<Item = Process> {
     all_processes().into_iter().flatten().flatten()
 }
 
-fn reason(record: &Record) -> Option<String> {
-    let sleeper = || {
-        stuck::threads(record).into_iter().find(|thread| thread.state == 'D' && !thread.is_frozen())
+pub(super) fn reason(record: &Record) -> Option<String> {
+    let threads = match stuck::threads(record) {
+        Ok(threads) => threads,
+        Err(error) => return Some(format!("it cannot be examined: {error}")),
     };
+    let sleeper = || threads.iter().find(|thread| thread.state == 'D' && !thread.is_frozen());
     let busy = || record.rootfs.as_deref().filter(|_| record.exit.is_some()).and_then(holder_of);
     shims_trouble(record)
         .or_else(|| {
@@ -51,13 +46,14 @@ fn reason(record: &Record) -> Option<String> {
         })
         .or_else(busy)
         .or_else(|| {
-            (!record.shim.is_alive()).then(|| "its shim is dead: run `rust-shimctl sweep`".into())
+            (!record.shim.has_live_group())
+                .then(|| "its shim is dead: run `rust-shimctl sweep`".into())
         })
 }
 
 fn shims_trouble(record: &Record) -> Option<String> {
-    let pid = record.shim.open()?.pid;
-    let shim: Thread = stuck::threads_of(&BTreeSet::from([pid])).pop()?;
+    let pid = record.live_server()?.open().ok()??.pid;
+    let shim: Thread = stuck::threads_of(&BTreeSet::from([pid])).ok()?.pop()?;
     Some(match shim.state {
         'T' => format!("its shim is stopped: run `kill -CONT {pid}`"),
         't' => format!("its shim is stopped by a debugger: detach that from pid {pid}"),

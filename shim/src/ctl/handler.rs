@@ -4,18 +4,25 @@ use std::path::{Path, PathBuf};
 
 use runtime_spec::hostpath::{SOURCE_ANNOTATION, annotation};
 use toml::Value;
+use toml_edit::Item;
 
-use super::config_file::ConfigFile;
-use super::containerd::{self, CRI_TABLES, Containerd, Dump, HANDLER, STOCK_RUNTIME, option, text};
+use super::config_file::{ConfigFile, DROP_IN};
+use super::containerd::{
+    self, CRI_TABLES, Containerd, Dump, HANDLER, STOCK_RUNTIME, has_stock_type, option, text,
+};
+use super::distribution::Kind;
+use super::form::{self, Form};
+use super::fragment::Fragment;
 use super::receipt::Change;
 use crate::error::{Result, fail};
 use crate::names;
 
-pub(super) const DROP_IN: &str = "rust.toml";
+/// The highest config version that k0s takes in a drop-in.
+const K0S_VERSION: i64 = 3;
 pub(super) const ANNOTATIONS: [&str; 2] = [annotation::KEY, SOURCE_ANNOTATION];
 
 /// What is taken over from the default handler, so that a pod notices no difference.
-const INHERITED: [&str; 15] = [
+const INHERITED: [&str; 9] = [
     "base_runtime_spec",
     "cgroup_writable",
     "cni_conf_dir",
@@ -25,18 +32,12 @@ const INHERITED: [&str; 15] = [
     "privileged_without_host_devices",
     "privileged_without_host_devices_all_devices_allowed",
     "snapshotter",
-    "options.IoGid",
-    "options.IoUid",
-    "options.NoNewKeyring",
-    "options.NoPivotRoot",
-    "options.ShimCgroup",
-    "options.SystemdCgroup",
 ];
 
 pub(super) struct Handler<'a> {
     pub containerd: &'a Containerd,
     pub before: &'a Dump,
-    pub under_stock_type: bool,
+    pub form: Form,
     /// The handler that is to be the default.
     pub default: &'a str,
 }
@@ -45,17 +46,36 @@ impl Handler<'_> {
     /// Refuses what would load without complaint, and then harm pods.
     pub fn check(&self) -> Result<()> {
         let (before, old_name) = (self.before, self.before.default_handler());
-        if self.under_stock_type && self.containerd.ignores_runtime_path() {
+        if self.form == Form::ByPath && self.containerd.ignores_runtime_path() {
             fail!(
                 "containerd 1.6 ignores runtime_path, and would run runc; leave out --runtime-path"
             );
         }
         let config_path =
             before.handler(HANDLER).and_then(|own| option(own, "ConfigPath")?.as_str());
-        if self.under_stock_type && config_path.is_some_and(|path| !path.is_empty()) {
+        if self.form == Form::ByPath && config_path.is_some_and(|path| !path.is_empty()) {
             fail!(
                 "under runc's type, containerd drops the option ConfigPath; use {} instead",
                 names::SETTINGS
+            );
+        }
+        let options = before.handler(HANDLER).or(before.handler(old_name));
+        let options = options.filter(|it| has_stock_type(it)).map(containerd::option_names);
+        if let Some(name) = options.into_iter().flatten().find(|name| form::OPTIONS.contains(name))
+            && self.form == Form::OwnType
+            && self.containerd.misreads_options()
+        {
+            fail!(
+                "under our own type, the option {name} would fail pods with hostUsers: false; leave out --no-runtime-path"
+            );
+        }
+        if self.containerd.merges_by_key()
+            && self.form == Form::OwnType
+            && self.default == HANDLER
+            && before.has_systemd_driver() != before.would_have_systemd_driver()
+        {
+            fail!(
+                "the handlers disagree on SystemdCgroup, so kubelet's cgroup driver would change; use --runtime-path"
             );
         }
         let Some(old) =
@@ -66,35 +86,37 @@ impl Handler<'_> {
         let program = option(old, "BinaryName")
             .and_then(Value::as_str)
             .and_then(|name| name.rsplit('/').next());
-        if text(old, "runtime_type") != STOCK_RUNTIME
-            || !matches!(program, None | Some("" | "runc" | "crun"))
-        {
+        if !has_stock_type(old) || !matches!(program, None | Some("" | "runc" | "crun")) {
             fail!(
                 "the default handler {old_name:?} is not plain runc, so pods would lose what it gives them; leave out --default"
             );
         }
-        // Unless the default has runc's type, containerd tells kubelet the driver of another.
-        let differs = |other: &Value| {
-            text(other, "runtime_type") == STOCK_RUNTIME
-                && other.get("options").is_some()
-                && containerd::uses_systemd(other) != containerd::uses_systemd(old)
-        };
-        if self.containerd.merges_by_key()
-            && !self.under_stock_type
-            && before.handlers().any(differs)
-        {
+        Ok(())
+    }
+
+    pub fn changes_in(&self, mut fragment: Fragment, main: &ConfigFile) -> Result<Vec<Change>> {
+        if fragment.is_template() && self.default != self.before.default_handler() {
             fail!(
-                "the handlers disagree on SystemdCgroup, so kubelet's cgroup driver could change; add --runtime-path"
+                "a template cannot change the default handler; upgrade to a k3s or RKE2 whose config imports config-v3.toml.d"
             );
         }
-        Ok(())
+        if fragment.has_handler_by_hand() {
+            return Ok(Vec::new());
+        }
+        let version =
+            if main.is_blank() { self.containerd.config_version() } else { main.version() };
+        if !fragment.is_template() {
+            fragment.content.set(&["version"], version.min(K0S_VERSION))?;
+        }
+        self.write_into(&mut fragment.content, CRI_TABLES[usize::from(version > 2)])?;
+        Ok(Vec::from_iter(Some(fragment.saving()).filter(|it| it.before != it.after)))
     }
 
     /// A drop-in comes before the file that imports it.
     pub fn changes(&self, mut main: ConfigFile) -> Result<Vec<Change>> {
         let merges = self.containerd.merges_by_key();
         if main.is_blank() {
-            main.set(&["version"], if merges { 3 } else { 2 })?;
+            main.set(&["version"], self.containerd.config_version())?;
         }
         let cri = match main.version() {
             ..=1 if !merges && main.get(&["plugins", CRI_TABLES[0]]).is_none() => "cri",
@@ -103,12 +125,16 @@ impl Handler<'_> {
             _ => CRI_TABLES[1],
         };
         let is_in_main = main.get(&["plugins", cri, "containerd", "runtimes", HANDLER]).is_some()
-            && !imported_drop_ins(&main).iter().any(|path| path.exists());
+            && !main.imported_drop_ins().iter().any(|path| path.exists());
         let mut drop_in = None;
         if merges && main.version() >= 2 && !is_in_main {
             let file = drop_in.insert(ConfigFile::read(&import_drop_in(&mut main)?)?);
             // With two versions about, containerd silently loses the CRI settings of one.
-            file.set(&["version"], main.version())?;
+            let is_k0s = self.containerd.distribution.kind == Kind::K0s;
+            file.set(
+                &["version"],
+                if is_k0s { main.version().min(K0S_VERSION) } else { main.version() },
+            )?;
             file.rename_cri(cri);
             self.write_into(file, cri)?;
         } else {
@@ -148,24 +174,26 @@ impl Handler<'_> {
         let key = |keys: &[&'a str]| {
             [&["plugins", cri, "containerd", "runtimes", HANDLER], keys].concat()
         };
-        file.set(
-            &key(&["runtime_type"]),
-            if self.under_stock_type { STOCK_RUNTIME } else { names::RUNTIME },
-        )?;
-        if let Some(path) = self.runtime_path()? {
-            file.set(&key(&["runtime_path"]), &*path.to_string_lossy())?;
+        let runtime = if self.form == Form::ByPath { STOCK_RUNTIME } else { names::RUNTIME };
+        file.set(&key(&["runtime_type"]), runtime)?;
+        match self.runtime_path()? {
+            Some(path) => file.set(&key(&["runtime_path"]), &*path.to_string_lossy())?,
+            None => file.remove(&key(&["runtime_path"])),
         }
-        let model = self
-            .before
-            .handler(self.before.default_handler())
-            .filter(|_| self.before.handler(HANDLER).is_none());
-        let model = model
-            .filter(|model| text(model, "runtime_type") == STOCK_RUNTIME)
-            .and_then(Value::as_table);
-        for (keys, value) in model.map(containerd::leaves).unwrap_or_default() {
-            if INHERITED.contains(&&*keys.join(".")) {
-                file.copy(&key(&keys), value)?;
+        for (keys, value) in self.inherited() {
+            file.copy(&key(&keys), value)?;
+        }
+        match self.systemd_cgroup() {
+            Some(is_on) => file.set(&key(&["options", "SystemdCgroup"]), is_on)?,
+            // Even an empty table breaks user namespaces, at the latest when containerd is upgraded.
+            None if self.form == Form::OwnType && self.containerd.merges_by_key() => {
+                file.remove(&key(&["options", "SystemdCgroup"]));
+                let options = file.get(&key(&["options"])).and_then(Item::as_table_like);
+                if options.is_some_and(|table| table.is_empty()) {
+                    file.remove(&key(&["options"]));
+                }
             }
+            None => {}
         }
         ANNOTATIONS
             .iter()
@@ -177,11 +205,37 @@ impl Handler<'_> {
         Ok(())
     }
 
+    /// The default handler's settings that a new handler takes over.
+    fn inherited(&self) -> Vec<(Vec<&str>, &Value)> {
+        let model = self.before.handler(self.before.default_handler());
+        let model = model.filter(|model| has_stock_type(model)).and_then(Value::as_table);
+        let model = model.filter(|_| self.before.handler(HANDLER).is_none());
+        let mut settings = model.map(containerd::leaves).unwrap_or_default();
+        settings.retain(|(keys, _)| match keys[..] {
+            ["options", name] => form::OPTIONS.contains(&name),
+            [name] => INHERITED.contains(&name),
+            _ => false,
+        });
+        settings
+    }
+
+    /// The value to write, if any. Under runc's type, containerd may tell kubelet this handler's.
+    fn systemd_cgroup(&self) -> Option<bool> {
+        let is_new = self.before.handler(HANDLER).map(Form::of) != Some(self.form);
+        let takes_default = self.default == HANDLER && self.before.default_handler() != HANDLER;
+        let is_on = self.before.has_systemd_driver();
+        match self.form {
+            Form::ByPath => (is_new || takes_default).then_some(is_on),
+            Form::OwnType => (is_new && is_on && !self.containerd.merges_by_key()).then_some(true),
+        }
+    }
+
     /// `None` if containerd finds the shim by itself.
     fn runtime_path(&self) -> Result<Option<PathBuf>> {
         let old = self
             .before
             .handler(HANDLER)
+            .filter(|old| Form::of(old) == self.form || self.form == Form::ByPath)
             .map(|old| text(old, "runtime_path"))
             .filter(|path| !path.is_empty());
         let still_there =
@@ -194,7 +248,7 @@ impl Handler<'_> {
                 "{shim:?} would run as root, and others may write it; install it in /usr/local/bin, as root's"
             );
         }
-        Ok((self.under_stock_type || !is_found || old.is_some()).then_some(shim))
+        Ok((self.form == Form::ByPath || !is_found || old.is_some()).then_some(shim))
     }
 
     /// To containerd 1.x, a file that names one handler names them all.
@@ -213,7 +267,9 @@ impl Handler<'_> {
 
 /// Returns where the drop-in goes, having made sure that `main` imports it.
 fn import_drop_in(main: &mut ConfigFile) -> Result<PathBuf> {
-    if let Some(path) = imported_drop_ins(main).into_iter().next() {
+    // `config migrate` puts the usual directory in front of the config's own.
+    let rank = |path: &PathBuf| (!path.exists(), !path.starts_with(main.path.with_file_name("")));
+    if let Some(path) = main.imported_drop_ins().into_iter().min_by_key(rank) {
         return Ok(path);
     }
     // Files that lie there unread must stay so. A pattern, unlike a name, may match nothing.
@@ -222,15 +278,4 @@ fn import_drop_in(main: &mut ConfigFile) -> Result<PathBuf> {
     let pattern = directory.join(if is_unused { "*.toml" } else { "rust*.toml" });
     main.add_to_list(&["imports"], &pattern.to_string_lossy())?;
     Ok(directory.join(DROP_IN))
-}
-
-/// The places where `main` would import our drop-in from.
-pub(super) fn imported_drop_ins(main: &ConfigFile) -> Vec<PathBuf> {
-    let patterns =
-        main.list(&["imports"]).into_iter().map(|entry| main.path.with_file_name("").join(entry));
-    let takes_ours = |pattern: &PathBuf| {
-        ["*.toml", "rust*.toml", DROP_IN].iter().any(|name| pattern.ends_with(name))
-            && !pattern.with_file_name("").to_string_lossy().contains(['*', '?', '['])
-    };
-    patterns.filter(takes_ours).map(|pattern| pattern.with_file_name(DROP_IN)).collect()
 }

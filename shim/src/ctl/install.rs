@@ -6,16 +6,17 @@ use serde::Serialize;
 
 use super::Report;
 use super::config_file::ConfigFile;
-use super::containerd::{self, Dump, HANDLER, Location, STOCK_RUNTIME};
+use super::containerd::{self, Dump, HANDLER, Location};
+use super::distribution::Kind;
+use super::form::{self, Form};
+use super::fragment::Fragment;
 use super::handler::Handler;
 use super::receipt::{self, Change, Receipt};
 use crate::error::{Result, fail};
-use crate::{bootstrap, names};
+use crate::{bootstrap, names, settings};
 
-pub(super) const FEATURES: &str = "pods with hostUsers: false or recursive read-only mounts";
-
-const DEFAULT_SETTINGS: &str = "\
-# Only static pods are refused a missing hostPath. Some DaemonSets rely on getting a directory.
+const NEW_SETTINGS: &str = "\
+# Only static pods are refused a missing hostPath. `rust-shimctl audit` shows who else would be.
 [hostpath]
 missing = \"static\"
 ";
@@ -23,11 +24,10 @@ missing = \"static\"
 #[derive(clap::Args)]
 pub(super) struct Options {
     #[command(flatten)]
-    location: Location,
+    pub location: Location,
     /// Make it the default handler, which is the only way to protect static pods
     ///
-    /// Unless /etc/containerd-shim-rust/config.toml exists, this also writes it with missing =
-    /// "static", so that DaemonSets that count on a missing hostPath being made keep working.
+    /// Unless the shim's settings have the key, this also sets missing = "static" there, so that DaemonSets that count on a missing hostPath being made keep working.
     #[arg(long)]
     default: bool,
     /// Give the default back to the handler that had it. Pods move over as they are made anew
@@ -35,13 +35,16 @@ pub(super) struct Options {
     no_default: bool,
     /// Register the shim by its path, under runc's runtime type
     ///
-    /// containerd 2.0 to 2.2.6 and 2.3.0 to 2.3.3 ask no other type for its features. There, kubelet
-    /// otherwise refuses pods with hostUsers: false or recursive read-only mounts.
+    /// A first install chooses this where pods with hostUsers: false or recursive read-only mounts
+    /// need it, and says so. Installing again keeps the form that is there.
     #[arg(long)]
     runtime_path: bool,
+    /// Register the shim under its own runtime type, io.containerd.rust.v2
+    #[arg(long, conflicts_with = "runtime_path")]
+    no_runtime_path: bool,
     /// Show the changes without making them
     #[arg(long)]
-    dry_run: bool,
+    pub dry_run: bool,
 }
 
 /// Of `install` or `uninstall`.
@@ -51,6 +54,9 @@ pub(super) struct Outcome {
     pub files: Vec<PathBuf>,
     pub diff: String,
     pub notes: Vec<String>,
+    /// In order, with the receipt's.
+    #[serde(skip)]
+    pub made: Vec<Change>,
 }
 
 pub(super) fn run(options: &Options) -> Result<Outcome> {
@@ -58,7 +64,7 @@ pub(super) fn run(options: &Options) -> Result<Outcome> {
     bootstrap::check_kernel()?;
     let containerd = options.location.find()?;
     let main = ConfigFile::read(&containerd.config)?;
-    let before = containerd.dump()?;
+    let mut before = containerd.dump()?;
     if before.disables_cri() {
         fail!(
             "{:?} disables CRI, which handlers belong to; take it out of disabled_plugins. ctr and Docker need no handler",
@@ -69,10 +75,24 @@ pub(super) fn run(options: &Options) -> Result<Outcome> {
         fail!("containerd already has a handler {HANDLER:?}, for another runtime");
     }
 
-    let under_stock_type = options.runtime_path
-        || before
-            .handler(HANDLER)
-            .is_some_and(|old| containerd::text(old, "runtime_type") == STOCK_RUNTIME);
+    let fragment = Fragment::if_needed(&containerd, &main)?;
+    if fragment
+        .as_ref()
+        .is_some_and(|it| it.content.original.is_none() && !it.has_handler_by_hand())
+    {
+        // The generated config may be from before an `uninstall`.
+        before.forget_handler();
+    }
+    let old_form = before.handler(HANDLER).map(Form::of);
+    let (form, reason) = match (options.runtime_path, options.no_runtime_path, old_form) {
+        (true, ..) => (Form::ByPath, None),
+        (_, true, _) => (Form::OwnType, None),
+        (.., Some(old)) => (old, None),
+        (.., None) => match form::reason_for_path(&containerd, &before) {
+            None => (Form::OwnType, None),
+            reason => (Form::ByPath, reason),
+        },
+    };
     let receipt = Receipt::read(&containerd.config)?;
     let earlier_default = receipt.earlier_default.clone();
     let default = match before.default_handler() {
@@ -80,23 +100,37 @@ pub(super) fn run(options: &Options) -> Result<Outcome> {
         HANDLER if options.no_default => earlier_default.as_deref().unwrap_or("runc"),
         unchanged => unchanged,
     };
-    let wanted = Handler { containerd: &containerd, before: &before, under_stock_type, default };
+    let wanted = Handler { containerd: &containerd, before: &before, form, default };
     wanted.check()?;
-    let is_generated = main.original.as_ref().is_some_and(|text| text.contains("DO NOT EDIT"));
-    let mut changes = wanted.changes(main)?;
-    if options.default && Path::new(names::SETTINGS).symlink_metadata().is_err() {
-        let after = Some(DEFAULT_SETTINGS.to_owned());
-        changes.insert(0, Change { path: names::SETTINGS.into(), before: None, after });
+    let is_generated = containerd.distribution.kind == Kind::Plain
+        && main.original.as_ref().is_some_and(|text| text.contains("DO NOT EDIT"));
+    let is_seen_at_once = fragment.is_none();
+    let verify = |after: &Dump| if is_seen_at_once { wanted.verify(after) } else { Ok(()) };
+    let mut changes = match fragment {
+        Some(fragment) => wanted.changes_in(fragment, &main)?,
+        None => wanted.changes(main)?,
+    };
+    if options.default {
+        changes.splice(..0, sparing_other_pods(before.chosen_settings())?);
     }
 
     let mut outcome = Outcome::new(&changes, options.dry_run);
     if changes.is_empty() {
-        wanted.verify(&before)?;
+        verify(&before)?;
         outcome.notes.push(format!("The handler {HANDLER:?} is installed already."));
     } else if !options.dry_run {
         changes.insert(0, note_in_receipt(receipt, &containerd.config, &changes, &before)?);
-        receipt::apply(&changes, || wanted.verify(&containerd.dump()?))?;
-        outcome.notes.push("Now run: systemctl restart containerd. Running pods carry on.".into());
+        receipt::apply(&changes, || verify(&containerd.dump()?))?;
+        outcome.made = changes;
+        outcome
+            .notes
+            .push(format!("Now run: {}. Running pods carry on.", containerd.restart_command()));
+    }
+    outcome.notes.extend(reason.map(|reason| {
+        format!("The shim is registered by its path, under runc's type, because {reason}.")
+    }));
+    if containerd.distribution.kind == Kind::K0s && !is_seen_at_once {
+        outcome.notes.push("Warning: k0s 1.36 refuses a drop-in of this version; uninstall before you upgrade to it.".into());
     }
     if is_generated {
         outcome.notes.push(
@@ -104,7 +138,7 @@ pub(super) fn run(options: &Options) -> Result<Outcome> {
                 .into(),
         );
     }
-    if containerd.started().is_none() {
+    if !containerd.socket(&before).exists() {
         outcome.notes.push(format!("No containerd is running with {:?}.", containerd.config));
     }
     if let Some((shim, false)) =
@@ -114,13 +148,22 @@ pub(super) fn run(options: &Options) -> Result<Outcome> {
             "containerd 1.6 looks only on its own PATH: make sure that it finds {shim:?}."
         ));
     }
-    if containerd.hides_features() && !under_stock_type {
-        let version = containerd.version;
-        outcome.notes.push(format!(
-            "On containerd {version}, {FEATURES} need: rust-shimctl install --runtime-path"
-        ));
+    if !options.dry_run {
+        let losses = form::losses(&containerd, &containerd.dump()?).into_iter();
+        outcome.notes.extend(losses.map(|(loss, cure)| format!("Warning: {loss}; {cure}.")));
     }
     Ok(outcome)
+}
+
+/// The default handler gets every pod, and some count on a directory for a missing hostPath.
+fn sparing_other_pods(chosen: Option<&Path>) -> Result<Option<Change>> {
+    if settings::layers(chosen)?.sets("hostpath", "missing") {
+        return Ok(None);
+    }
+    let mut file = ConfigFile::read(chosen.unwrap_or(Path::new(names::SETTINGS)))?;
+    file.set(&["hostpath", "missing"], "static")?;
+    let after = if file.original.is_some() { file.text() } else { Some(NEW_SETTINGS.to_owned()) };
+    Ok(Some(Change { path: file.path, before: file.original, after }))
 }
 
 fn note_in_receipt(
@@ -151,7 +194,13 @@ impl Outcome {
         let files = changes.iter().map(|change| change.path.clone()).collect();
         let notes =
             Vec::from_iter(dry_run.then(|| "This was a dry run: nothing was changed.".to_owned()));
-        Self { dry_run, files, diff: changes.iter().map(Change::diff).collect(), notes }
+        Self {
+            dry_run,
+            files,
+            diff: changes.iter().map(Change::diff).collect(),
+            notes,
+            made: Vec::new(),
+        }
     }
 }
 

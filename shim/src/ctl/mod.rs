@@ -1,22 +1,34 @@
-//! `rust-shimctl`, the operator's command. It never talks to a shim, which may be the stuck part.
+//! `rust-shimctl`, the operator's command. Only `upgrade` talks to a shim, which may be the stuck part.
 
+mod audit;
 mod check;
+mod check_hostpath;
 mod config_file;
 mod containerd;
 mod diagnosis;
+mod distribution;
+mod docker;
+mod findings;
+mod fleet;
+mod form;
+mod fragment;
 mod handler;
 mod install;
+mod metrics;
 mod ps;
 mod receipt;
+mod running;
 mod sweep;
 mod table;
 mod uninstall;
+mod upgrade;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use nix::errno::Errno;
+use nix::sys::stat::{Mode, umask};
 use serde::Serialize;
 
 use self::containerd::Location;
@@ -45,7 +57,7 @@ Exit status:
   0  done
   1  failed, and nothing was changed
   2  the command line is wrong
-  3  something needs attention: check found a fault, or sweep could not finish";
+  3  something needs attention: check found a fault, audit a path, or sweep or upgrade could not finish";
 
 #[derive(Subcommand)]
 enum Command {
@@ -60,12 +72,25 @@ enum Command {
     /// A file that nobody has changed since is restored byte for byte. It refuses while any shim is
     /// alive: drain the node first, then uninstall, restart containerd, and remove the binary last.
     Uninstall(uninstall::Options),
-    /// Examine the kernel, cgroups, the binary and both configs, and say how to cure each fault
+    /// Examine the kernel, cgroups, the binary, both configs, the running containerd and the tasks
+    ///
+    /// It says how to cure each fault, and exits with 3 if there is one.
     Check(Location),
+    /// List the hostPaths in a cluster that a fresh node would refuse, and the rules that admit them
+    ///
+    /// Use it as: kubectl get pods,pv -A -o json | rust-shimctl audit
+    ///
+    /// It goes by this machine's rules, as if missing were "refuse". What it prints is TOML, which
+    /// you can review and add to the settings.
+    Audit,
     /// List tasks, and say why one is stuck
     ///
     /// It reads the tasks' records and /proc, so it works while containerd is down or a shim is frozen.
     Ps,
+    /// Print tasks, stuck tasks, leftovers, refusals and recoveries as Prometheus text
+    ///
+    /// For node-exporter's textfile collector, write it to a file and rename that to NAME.prom.
+    Metrics,
     /// Finish the teardowns that were cut short, and those of tasks whose shim is dead
     ///
     /// A task whose shim is alive is never touched.
@@ -74,10 +99,18 @@ enum Command {
         #[arg(long)]
         dry_run: bool,
     },
+    /// Move the running shims to the installed binary, one at a time
+    ///
+    /// Containers keep running, and containerd notices nothing. A shim stays as it is if the binary is
+    /// broken or cannot read its state. Shims of 0.1.0 cannot move, and end with their pods.
+    Upgrade(upgrade::Options),
     /// Print the completions for a shell
     Completions { shell: clap_complete::Shell },
     /// Print the manual page, in roff
     Man,
+    /// What the Helm chart's pods run
+    #[command(hide = true)]
+    Fleet(fleet::Options),
 }
 
 /// What a command has to say, to a person or as JSON.
@@ -90,13 +123,19 @@ trait Report: Serialize {
 }
 
 pub fn main() -> ExitCode {
+    // What it writes decides what runs as root.
+    umask(Mode::from_bits_truncate(0o022));
     let Arguments { command, json } = Arguments::parse();
     let outcome = match command {
         Command::Install(options) => show(install::run(&options), json),
         Command::Uninstall(options) => show(uninstall::run(&options), json),
         Command::Check(location) => show(Ok(check::run(&location)), json),
+        Command::Audit => show(audit::run(), json),
         Command::Ps => show(ps::run(), json),
+        Command::Metrics => show(metrics::run(), json),
+        Command::Fleet(options) => fleet::run(options).map(|()| ExitCode::SUCCESS),
         Command::Sweep { dry_run } => show(sweep::run(dry_run), json),
+        Command::Upgrade(options) => show(upgrade::run(&options), json),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "rust-shimctl", &mut script);
@@ -129,7 +168,7 @@ fn manual() -> io::Result<Vec<u8>> {
     man.render_name_section(&mut page)?;
     man.render_synopsis_section(&mut page)?;
     man.render_options_section(&mut page)?;
-    for command in top.get_subcommands() {
+    for command in top.get_subcommands().filter(|command| !command.is_hide_set()) {
         let (man, mut part) = (clap_mangen::Man::new(command.clone()), Vec::new());
         man.render_description_section(&mut part)?;
         man.render_options_section(&mut part)?;

@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use super::{Report, diagnosis, table};
-use crate::bootstrap::{delete, socket};
 use crate::cgroup::Cgroup;
+use crate::cleanup::record::{self, Record, RecordFile};
+use crate::cleanup::{leftover, teardown};
 use crate::error::Result;
-use crate::task::record::{self, Record, RecordFile};
-use crate::task::{leftover, teardown};
+use crate::socket;
 
 #[derive(Serialize)]
 pub(super) struct Sweep {
@@ -27,20 +27,21 @@ struct Swept {
 
 pub(super) fn run(dry_run: bool) -> Result<Sweep> {
     super::require_root("sweep")?;
-    let orphans: Vec<_> = load(RecordFile::all()).filter(|(_, record)| is_orphan(record)).collect();
-    let found: Vec<_> = orphans.iter().cloned().chain(load(RecordFile::leftovers())).collect();
+    let orphans: Vec<_> =
+        load(RecordFile::all()?).filter(|(_, record)| is_orphan(record)).collect();
+    let found: Vec<_> = orphans.iter().cloned().chain(load(RecordFile::leftovers()?)).collect();
     if !dry_run {
         for (_, record) in &orphans {
             record.leave_exit_in_bundle();
             let _ = std::fs::remove_file(&record.socket);
         }
-        delete::tear_down_together(&orphans);
-        finish_leftovers();
+        leftover::hand_over_and_wait(&orphans);
+        finish_leftovers()?;
         Cgroup::remove_refuge();
     }
 
-    let remaining: Vec<_> = load(RecordFile::leftovers()).map(|(_, record)| record).collect();
-    let reasons = diagnosis::reasons(&found.iter().map(|(_, record)| record).collect::<Vec<_>>());
+    let remaining: Vec<_> = load(RecordFile::leftovers()?).map(|(_, record)| record).collect();
+    let reasons = Vec::from_iter(found.iter().map(|(_, record)| diagnosis::reason(record)));
     let describe = |((file, record), reason): ((RecordFile, Record), Option<String>)| {
         let is_same = |left: &Record| (left.shim, &left.id) == (record.shim, &record.id);
         let removed = !file.exists() && !remaining.iter().any(is_same);
@@ -63,16 +64,17 @@ fn load(files: Vec<RecordFile>) -> impl Iterator<Item = (RecordFile, Record)> {
 }
 
 fn is_orphan(record: &Record) -> bool {
-    !record.shim.is_alive() && (!record.socket.exists() || socket::is_abandoned(&record.socket))
+    record.is_orphan() && (!record.socket.exists() || socket::is_abandoned(&record.socket))
 }
 
 /// Each has a sweeper, or gets one now, which carries on after this command has given up.
-fn finish_leftovers() {
-    load(RecordFile::leftovers()).for_each(|(file, _)| leftover::resume(&file));
+fn finish_leftovers() -> Result<()> {
+    load(RecordFile::leftovers()?).for_each(|(file, _)| leftover::resume(&file));
     let deadline = Instant::now() + teardown::COMMAND_LIMIT;
-    while load(RecordFile::leftovers()).next().is_some() && Instant::now() < deadline {
+    while load(RecordFile::leftovers()?).next().is_some() && Instant::now() < deadline {
         std::thread::sleep(Duration::from_millis(20));
     }
+    Ok(())
 }
 
 impl Report for Sweep {

@@ -30,3 +30,9 @@ pub(super) fn size(bytes: u64) -> String {
         kibibytes => format!("{}Mi", kibibytes >> 10),
     }
 }
+
+/// A digest is cut as `crictl` cuts it.
+pub(super) fn short_id(id: &str) -> String {
+    let is_digest = id.len() == 64 && id.bytes().all(|byte| byte.is_ascii_hexdigit());
+    id.chars().take(if is_digest { 13 } else { usize::MAX }).collect()
+}

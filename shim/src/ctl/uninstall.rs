@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
-use super::config_file::ConfigFile;
+use super::config_file::{ConfigFile, DROP_IN};
 use super::containerd::{self, HANDLER, Location};
 use super::diagnosis;
-use super::handler::{DROP_IN, imported_drop_ins};
+use super::distribution::{Distribution, Kind};
+use super::fragment::{self, Fragment, K0S_DROP_IN};
 use super::install::Outcome;
 use super::receipt::{self, Change, Receipt};
 use crate::error::{Result, fail};
@@ -13,10 +14,10 @@ use crate::error::{Result, fail};
 #[derive(clap::Args)]
 pub(super) struct Options {
     #[command(flatten)]
-    location: Location,
+    pub location: Location,
     /// Show the changes without making them
     #[arg(long)]
-    dry_run: bool,
+    pub dry_run: bool,
 }
 
 pub(super) fn run(options: &Options) -> Result<Outcome> {
@@ -28,7 +29,8 @@ pub(super) fn run(options: &Options) -> Result<Outcome> {
             shims.len()
         );
     }
-    let config = options.location.config()?;
+    let distribution = options.location.distribution()?;
+    let config = distribution.config.clone();
     let receipt = Receipt::read(&config)?;
     // containerd may be gone already, or unable to load the very thing that is to be removed.
     let before = options.location.find().and_then(|found| Ok((found.dump()?, found))).ok();
@@ -36,11 +38,17 @@ pub(super) fn run(options: &Options) -> Result<Outcome> {
         .as_ref()
         .and_then(|(dump, _)| dump.handler(HANDLER))
         .is_some_and(|it| !containerd::is_ours(it));
-    let mut changes = if is_anothers { Vec::new() } else { changes(&config, &receipt)? };
+    let mut changes = if is_anothers { Vec::new() } else { changes(&distribution, &receipt)? };
+    // The generated config changes only when the distribution starts again.
+    let is_fragment =
+        |it: &Change| fragment::is_template(&it.path) || it.path == Path::new(K0S_DROP_IN);
+    let is_seen_at_once = !changes.iter().any(is_fragment);
 
     let mut outcome = Outcome::new(&changes, options.dry_run);
     let verify = || {
-        let Some((before, containerd)) = before.as_ref().filter(|_| !is_anothers) else {
+        let Some((before, containerd)) =
+            before.as_ref().filter(|_| !is_anothers && is_seen_at_once)
+        else {
             return Ok(());
         };
         let after = containerd.dump()?;
@@ -62,22 +70,28 @@ pub(super) fn run(options: &Options) -> Result<Outcome> {
     if outcome.files.is_empty() {
         outcome.notes.push(format!("The handler {HANDLER:?} is not installed."));
     } else if !options.dry_run {
+        let unit = distribution.unit();
         outcome
             .notes
-            .push("Now run: systemctl restart containerd. Remove the binary after that.".into());
+            .push(format!("Now run: systemctl restart {unit}. Remove the binary after that."));
     }
     Ok(outcome)
 }
 
-fn changes(config: &Path, receipt: &Receipt) -> Result<Vec<Change>> {
-    let mut paths = vec![config.to_owned()];
-    let drop_ins = imported_drop_ins(&ConfigFile::read(config)?);
+fn changes(distribution: &Distribution, receipt: &Receipt) -> Result<Vec<Change>> {
+    let config = distribution.config.as_path();
+    let main = ConfigFile::read(config)?;
+    let is_generated = Fragment::for_generated(distribution.kind, &main)?.is_some();
+    let mut paths = Vec::from_iter((!is_generated).then(|| config.to_owned()));
+    let mut drop_ins = main.imported_drop_ins();
+    drop_ins.extend((distribution.kind == Kind::K0s).then(|| K0S_DROP_IN.into()));
     for path in receipt.changes.iter().map(|change| change.path.clone()).chain(drop_ins) {
-        if !paths.contains(&path) {
+        if !paths.contains(&path) && !fragment::is_template(&path) {
             paths.push(path);
         }
     }
-    let mut changes = Vec::new();
+    let mut changes: Vec<_> =
+        Fragment::all_beside(config)?.into_iter().map(Fragment::removal).collect();
     for path in &paths {
         let installed = receipt.changes.iter().find(|change| change.path == *path);
         let file = match ConfigFile::read(path) {

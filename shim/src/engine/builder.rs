@@ -6,25 +6,33 @@ use std::os::fd::AsFd;
 use nix::errno::Errno;
 use nix::unistd::Pid;
 use runtime_spec::hooks::Status;
+use runtime_spec::id_map::IdMaps;
 
 use super::{
-    Launch, Parked, Request, Role, entrant, hooks, idmap, network, only_fd, seccomp, streams,
+    Joining, Launch, Parked, Request, Role, devices, entrant, hooks, idmap, network, only_fd,
+    seccomp, streams,
 };
 use crate::child::{Channel, Child, Helper, KillOnDrop};
 use crate::error::{Context, Error, Result, fail};
 use crate::sys::pidfd::Pidfd;
 use crate::{crash, sys};
 
+/// The container's process, as the entrant leaves it.
+struct Newborn {
+    process: KillOnDrop,
+    channel: Channel,
+    /// Those of its user namespace.
+    maps: Option<IdMaps>,
+}
+
 pub(super) fn build(launch: &Launch) -> Result<Parked> {
     let cgroup = launch.container.cgroup;
     let placeholder = match launch.role {
-        Role::Init { limits, .. } => cgroup.create(limits)?,
+        Role::Init { limits, .. } => cgroup.create(limits, &launch.plan.annotations)?,
         Role::Exec { .. } => None,
     };
     crash::point("launch-cgroup");
-    let entrant = spawn_entrant(launch)?;
-    crash::point("launch-entrant");
-    let parked = serve_entrant(launch, entrant).and_then(|(process, channel)| {
+    let parked = fork_into_container(launch).and_then(|newborn| {
         if let Some(placeholder) = placeholder {
             // Reaped now, or it would count against the limit on processes.
             let (placeholder, _) = placeholder.release();
@@ -32,17 +40,30 @@ pub(super) fn build(launch: &Launch) -> Result<Parked> {
             placeholder.reap()?;
         }
         crash::point("launch-forked");
-        serve_process(launch, process, channel)
+        serve_process(launch, newborn)
     });
     parked.map_err(|error| match launch.role {
-        Role::Init { .. } if cgroup.oom_kills() > 0 => {
+        Role::Init { .. } if cgroup.oom_kills().is_ok_and(|kills| kills > 0) => {
             Error::failed("container init was OOM-killed (memory limit too low?)")
         }
         _ => error,
     })
 }
 
-fn spawn_entrant(launch: &Launch) -> Result<Child> {
+fn fork_into_container(launch: &Launch) -> Result<Newborn> {
+    let attempt = |joining| {
+        let entrant = spawn_entrant(launch, joining)?;
+        crash::point("launch-entrant");
+        serve_entrant(launch, joining, entrant)
+    };
+    match (attempt(Joining::AtBirth), launch.role) {
+        // A container at its limit must still take a probe, and a shell to repair it.
+        (Err(error), Role::Exec { .. }) if error.is(Errno::EAGAIN) => attempt(Joining::ByMove),
+        (newborn, _) => newborn,
+    }
+}
+
+fn spawn_entrant(launch: &Launch, joining: Joining) -> Result<Child> {
     let cgroup = launch.container.cgroup;
     let handle = match launch.role {
         Role::Init { procfs, .. } => procfs.as_fd(),
@@ -57,76 +78,100 @@ fn spawn_entrant(launch: &Launch) -> Result<Child> {
         Helper::new(c"shim:enter")
             .keep(launch.streams.fds().chain([handle]))
             .in_cgroup(unified.as_ref().map(AsFd::as_fd))
-            .spawn(|forked, channel| entrant::run(launch, forked, channel))
+            .spawn(|forked, channel| entrant::run(launch, joining, forked, channel))
     };
-    match (spawn(cgroup.open_unified()?), launch.role) {
+    let unified = if joining == Joining::AtBirth { cgroup.open_unified()? } else { None };
+    match (spawn(unified), launch.role) {
         (Err(Errno::EBUSY), Role::Exec { init }) => spawn(Some(cgroup.open_unified_of(init.pid)?)),
         (spawned, _) => spawned,
     }
     .context("start a process in the cgroup")
 }
 
-/// Returns the process, once the entrant has forked it and is gone.
-fn serve_entrant(launch: &Launch, entrant: Child) -> Result<(KillOnDrop, Channel)> {
+/// Returns once the entrant has forked the process, and is gone.
+fn serve_entrant(launch: &Launch, joining: Joining, entrant: Child) -> Result<Newborn> {
     let namespaces = &launch.plan.namespaces;
     // The entrant is our child and not yet reaped, so its pid is safe to use.
     let pid = entrant.process().pid;
     let mut maps = namespaces.id_maps.clone();
     loop {
-        match entrant.channel.expect().context("enter the container")? {
-            (Request::MapIds, _) => maps = Some(idmap::settle(pid, launch)?),
-            (Request::SetTimeOffsets, _) => {
+        let received = entrant.expect().context("enter the container");
+        match received {
+            Ok((Request::MapIds, _)) => maps = Some(idmap::settle(pid, launch)?),
+            Ok((Request::SetTimeOffsets, _)) => {
                 let file = format!("/proc/{pid}/timens_offsets");
                 fs::write(file, &namespaces.time_offsets).context("set linux.timeOffsets")?;
             }
-            (Request::Forked(pid), fds) => {
+            Ok((Request::Forked(pid), fds)) => {
                 let process = KillOnDrop::new(Pidfd::from_parts(Pid::from_raw(pid), only_fd(fds)?));
+                if let (Joining::ByMove, Role::Exec { init }) = (joining, launch.role) {
+                    launch.container.cgroup.take_in(process.get().pid, init.pid)?;
+                }
                 streams::give_to_container(launch, maps.as_ref())?;
                 let (entrant, channel) = entrant.release();
-                channel.send(&pid, &[])?;
+                channel.send(&(), &[])?;
                 entrant.reap()?;
-                return Ok((process, channel));
+                return Ok(Newborn { process, channel, maps });
             }
-            (other, _) => fail!("unexpected request {other:?}"),
+            Ok((other, _)) => fail!("unexpected request {other:?}"),
+            Err(error) => {
+                // Until it is reaped, it counts against the container's limit on processes.
+                entrant.process().kill_group();
+                entrant.process().reap()?;
+                return Err(error);
+            }
         }
-        entrant.channel.send(&(), &[])?;
+        // If it has been killed, the next message tells.
+        let _ = entrant.channel.send(&(), &[]);
     }
 }
 
-fn serve_process(launch: &Launch, process: KillOnDrop, channel: Channel) -> Result<Parked> {
-    let mut console = None;
-    // Once init has pivoted, the container may be able to speak for it. It gets no more favours.
+fn serve_process(launch: &Launch, Newborn { process, channel, maps }: Newborn) -> Result<Parked> {
+    let (plan, mut console) = (launch.plan, None);
+    // Once init has pivoted, the container may be able to speak for it. It gets no more mounts.
     let mut mounting = matches!(launch.role, Role::Init { .. });
     loop {
         let Some((request, fds)) = channel.receive()? else {
             let status = process.get().reap()?;
             fail!("the process ended with status {status} while it was being set up");
         };
+        let mut answer = None;
         match (request, launch.role) {
             (Request::OpenSource(index), _) if mounting => {
-                let source = idmap::open_source(launch.plan, index, process.get())?;
-                channel.send(&(), &[source.as_fd()])?;
-                continue;
+                answer = Some(idmap::open_source(plan, index, process.get())?.0);
+            }
+            (Request::MakeDevice(index), _) if mounting => {
+                let Some((node, maps)) = plan.device_nodes.get(index).zip(maps.as_ref()) else {
+                    fail!("device {index} is not one of a user namespace");
+                };
+                let made = devices::mount_of(node, maps);
+                answer = Some(made.context(format_args!("create device {:?}", node.path))?.0);
             }
             (Request::Mounted, Role::Init { limits, .. }) if mounting => {
                 mounting = false;
                 crash::point("create-mounts");
                 // Limits wait until now because device rules could forbid making the nodes. Hooks
                 // follow them because they may allow more devices.
-                launch.container.cgroup.confine(limits, &launch.plan.device_policy)?;
-                if let Some(owner) = launch.plan.cgroup_owner() {
+                launch.container.cgroup.confine(limits, &plan.device_policy)?;
+                if let Some(owner) = plan.cgroup_owner() {
                     launch.container.cgroup.delegate(owner).context("delegate the cgroup")?;
                 }
-                network::move_devices(&launch.plan.net_devices, process.get())?;
+                network::move_devices(&plan.net_devices, process.get())?;
                 crash::point("create-limits");
                 run_runtime_hooks(launch, process.get().pid)?;
             }
+            (Request::OpenNull, _) => {
+                answer = Some(devices::open_null().context("make a null device")?);
+            }
             (Request::Console, _) => console = Some(only_fd(fds)?),
-            (Request::Listening(fd), _) => seccomp::send_listener(launch, process.get(), fd)?,
+            (Request::Listening(fd), _) => {
+                seccomp::send_listener(launch, process.get(), fd)?;
+                continue;
+            }
             (Request::Parked, _) => return Ok(Parked { process, start: channel, console }),
             (other, _) => fail!("unexpected request {other:?}"),
         }
-        channel.send(&(), &[])?;
+        channel.send(&(), answer.as_ref().map(AsFd::as_fd).as_slice())?;
     }
 }
 

@@ -2,62 +2,104 @@
 
 use std::ffi::CString;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, IntoRawFd};
 
 use nix::errno::Errno;
 use nix::sys::prctl;
+use nix::sys::signal::SIGKILL;
 use nix::sys::stat::{self, Mode, SFlag};
 use nix::unistd::{self, Gid, Uid};
 use runtime_spec::capabilities::Capabilities;
 use runtime_spec::namespaces::Kind;
 use runtime_spec::process::User;
 
-use super::program::{self, Program};
-use super::{Launch, Request, Role, ask};
+use super::{Launch, Request, Role, program, seccomp};
 use crate::child::Channel;
 use crate::error::{Context, Result, Tolerate, fail};
-use crate::sys::{process, security};
+use crate::sys::process::{self, Executable};
+use crate::sys::security;
 
-/// Leaves the process with exactly the rights that its spec gives it, and finds its program.
-pub(super) fn apply(launch: &Launch, builder: &Channel) -> Result<Program> {
+/// Loading a seccomp filter takes this, unless `no_new_privs` is set.
+const SYS_ADMIN: u64 = 1 << 21;
+
+/// Leaves the process with exactly the rights that its spec gives it. Returns its program.
+///
+/// The filter goes on last, so that a profile need allow nothing for our sake but `capset`,
+/// `write`, `read` and `execve`. With `no_new_privs` it is left to [`filter_after_start`].
+pub(super) fn apply(launch: &Launch, builder: &Channel) -> Result<Executable> {
     let spec = launch.process;
     let env = program::environment(spec)?;
     stat::umask(Mode::from_bits_truncate(spec.user.umask.unwrap_or(0o022)));
     tune(launch)?;
-
-    // The filter goes on as late as it can, so that it need allow little. Without no_new_privs
-    // loading it takes CAP_SYS_ADMIN, which is about to go.
     if spec.no_new_privileges {
         prctl::set_no_new_privs().context("set no_new_privs")?;
-    } else {
-        load_seccomp(launch, builder)?;
     }
 
     // Some directories admit only root, and some, on NFS, only the user.
     let entered_as_root = unistd::chdir(&spec.cwd).is_ok();
     if let Some(capabilities) = &spec.capabilities {
         shrink_bounding_set(capabilities.bounding).context("drop capabilities")?;
-        prctl::set_keepcaps(true)?;
     }
+    prctl::set_keepcaps(true)?;
     become_user(&spec.user, launch)?;
-    if let Some(capabilities) = &spec.capabilities {
-        prctl::set_keepcaps(false)?;
-        set_capabilities(capabilities).context("set process.capabilities")?;
+    prctl::set_keepcaps(false)?;
+    // A change of ids clears it.
+    prctl::set_pdeathsig(SIGKILL)?;
+    // Where the spec says nothing, root keeps everything and any other user nothing.
+    let nothing = (spec.user.uid != 0).then(Capabilities::default);
+    let capabilities = spec.capabilities.as_ref().or(nothing.as_ref());
+    let filter = launch.seccomp.as_ref().filter(|_| filter_after_start(launch).is_none());
+    let needs_admin = filter.is_some() && !spec.no_new_privileges;
+    if let Some(sets) = capabilities {
+        set_capabilities(sets, needs_admin).context("set process.capabilities")?;
     }
+
     let doing = format_args!("chdir to process.cwd {:?}", spec.cwd);
     if !entered_as_root {
         unistd::chdir(&spec.cwd).context(doing)?;
     }
-    // A link in /proc can lead to another process's root.
+    // A link in /proc can lead to another process's root (CVE-2024-21626).
     if !process::is_below_root().context(doing)? {
         fail!("{doing}: it is outside the container");
     }
+    let executable = program::find(spec, env)?;
+    // It is about to pass from the builder to the shim.
+    prctl::set_pdeathsig(None)?;
 
-    let program = Program::find(spec, env)?;
-    if spec.no_new_privileges {
-        load_seccomp(launch, builder)?;
+    if let Some(filter) = filter {
+        load_filter(filter, capabilities.filter(|_| needs_admin), builder)?;
     }
-    Ok(program)
+    Ok(executable)
+}
+
+/// With `borrower`, CAP_SYS_ADMIN is in force just for the load, and then exactly those sets are.
+fn load_filter(
+    filter: &seccomp::Program,
+    borrower: Option<&Capabilities>,
+    builder: &Channel,
+) -> Result<()> {
+    let borrower = borrower.filter(|sets| sets.effective & sets.permitted & SYS_ADMIN == 0);
+    let set_with = |extra: u64| {
+        borrower.iter().try_for_each(
+            |Capabilities { effective, permitted, inheritable, .. }| {
+                security::set_capabilities(effective | extra, permitted | extra, *inheritable)
+            },
+        )
+    };
+    set_with(SYS_ADMIN).context("take CAP_SYS_ADMIN to load linux.seccomp")?;
+    if let Some(listener) = filter.load()? {
+        // At once, as any call may now wait for the agent. The builder fetches the listener, since
+        // sendmsg is such a call, and the execve closes our copy.
+        builder.send_short(&Request::Listening(listener.into_raw_fd()))?;
+    }
+    set_with(0).context("drop CAP_SYS_ADMIN under linux.seccomp")
+}
+
+/// A filter that takes no privilege to load and has no listener to hand over. It can wait until
+/// only `execve` is left, and must: runc then needs not even `read` of it.
+pub(super) fn filter_after_start<'a>(launch: &'a Launch) -> Option<&'a seccomp::Program> {
+    let listens = launch.plan.seccomp.as_ref().is_some_and(|it| it.listener.is_some());
+    launch.seccomp.as_ref().filter(|_| launch.process.no_new_privileges && !listens)
 }
 
 /// Keyrings have no namespace, so without this the container would hold the shim's.
@@ -103,15 +145,6 @@ fn tune(launch: &Launch) -> Result<()> {
         .context("set linux.memoryPolicy")
 }
 
-fn load_seccomp(launch: &Launch, builder: &Channel) -> Result<()> {
-    let Some(program) = &launch.seccomp else { return Ok(()) };
-    match program.load()? {
-        // The builder fetches it. Sending it would take sendmsg, which may itself notify.
-        Some(listener) => ask(builder, Request::Listening(listener.as_raw_fd()), &[]),
-        None => Ok(()),
-    }
-}
-
 /// Counts up until the kernel knows no more, so that one without a name here is dropped too.
 fn shrink_bounding_set(keep: u64) -> nix::Result<()> {
     for capability in (0..64).filter(|bit| keep >> bit & 1 == 0) {
@@ -152,10 +185,9 @@ fn own_streams(uid: Uid) {
     }
 }
 
-fn set_capabilities(sets: &Capabilities) -> nix::Result<()> {
-    security::set_capabilities(sets.effective, sets.permitted, sets.inheritable)?;
+fn set_capabilities(sets: &Capabilities, admin_stays_permitted: bool) -> nix::Result<()> {
+    let in_reserve = if admin_stays_permitted { SYS_ADMIN } else { 0 };
+    security::set_capabilities(sets.effective, sets.permitted | in_reserve, sets.inheritable)?;
     security::clear_ambient()?;
-    // The kernel raises only what is both permitted and inheritable, and runc skips the rest.
-    let ambient = sets.ambient & sets.permitted & sets.inheritable;
-    (0..64).filter(|bit| ambient >> bit & 1 == 1).try_for_each(security::raise_ambient)
+    (0..64).filter(|bit| sets.raised() >> bit & 1 == 1).try_for_each(security::raise_ambient)
 }

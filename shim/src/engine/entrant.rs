@@ -7,21 +7,26 @@ use std::os::fd::AsFd;
 
 use nix::sys::prctl;
 use nix::unistd;
-use runtime_spec::tuning::BitSet;
 
 use super::procfs::Procfs;
-use super::{Launch, Request, Role, inside, labels, namespaces, streams};
+use super::{Joining, Launch, Request, Role, inside, labels, namespaces, streams};
 use crate::child::Channel;
 use crate::error::{Context, Result};
 use crate::sys::process::{self, ForkOptions, Forked};
 
-pub(super) fn run(launch: &Launch, forked: &Forked, builder: &Channel) -> Result<()> {
+pub(super) fn run(
+    launch: &Launch,
+    joining: Joining,
+    forked: &Forked,
+    builder: &Channel,
+) -> Result<()> {
     // Standard error is about to be the container's.
     log::set_max_level(log::LevelFilter::Off);
     streams::connect_pipes(launch.streams)?;
     // Before any namespace: a new cgroup namespace is rooted wherever its maker is.
-    launch.container.cgroup.enter_v1()?;
-    set_affinity(launch)?;
+    if joining == Joining::AtBirth {
+        launch.container.cgroup.enter_v1()?;
+    }
     if let Some(score) = launch.process.oom_score_adj {
         let written = fs::write("/proc/self/oom_score_adj", score.to_string());
         written.context(format_args!("set process.oomScoreAdj to {score}"))?;
@@ -50,19 +55,8 @@ pub(super) fn run(launch: &Launch, forked: &Forked, builder: &Channel) -> Result
         1
     })
     .context("fork into the container")?;
+    crate::crash::point("create-forked");
     builder.send(&Request::Forked(process.pid.as_raw()), &[process.as_fd()])
-}
-
-/// By default every CPU, or a pinned containerd would pin its containers. The cpuset still applies.
-fn set_affinity(launch: &Launch) -> Result<()> {
-    let affinity = &launch.process.affinity;
-    match launch.role {
-        Role::Exec { .. } if affinity.is_set() => {
-            affinity.r#final.iter().try_for_each(process::set_affinity)
-        }
-        _ => process::set_affinity(&BitSet::full()),
-    }
-    .context("set the CPU affinity")
 }
 
 /// Only the host's root may raise a hard limit. Lowering waits, as a low one could break the set-up.

@@ -1,10 +1,11 @@
-//! Running OCI hooks. This blocks, so it runs in a helper or in the container's init.
+//! Running the host's programs: OCI hooks and mount helpers. This blocks, so it is for a helper, or
+//! for the container's init before its pivot.
 
-use std::ffi::CString;
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
@@ -17,16 +18,13 @@ use crate::error::{Context, Result, fail};
 use crate::sys::pidfd::Pidfd;
 use crate::sys::process::tie_to_parent;
 
-/// Runs `hooks` in order, and stops at the first failure. One without an environment gets
-/// `default_env`, or else the caller's.
-pub fn run(
-    kind: &str,
-    hooks: &[Hook],
-    state: impl Fn() -> State,
-    default_env: Option<&[CString]>,
-) -> Result<()> {
+/// How much of a failed program's output is quoted.
+pub(super) const TAIL: usize = 1024;
+
+/// Runs `hooks` in order, and stops at the first failure.
+pub(super) fn run(kind: &str, hooks: &[Hook], state: impl Fn() -> State) -> Result<()> {
     hooks.iter().try_for_each(|hook| {
-        run_one(hook, &state(), default_env).context(format_args!("{kind} hook {:?}", hook.path()))
+        run_one(hook, &state()).context(format_args!("{kind} hook {:?}", hook.path()))
     })
 }
 
@@ -36,45 +34,58 @@ pub fn run_on_host(kind: &str, hooks: &[Hook], state: impl Fn() -> State) -> Res
         // By poststop the bundle may be gone.
         let _ = std::env::set_current_dir(state().bundle);
     }
-    run(kind, hooks, state, None)
+    run(kind, hooks, state)
 }
 
-fn run_one(hook: &Hook, state: &State, default_env: Option<&[CString]>) -> Result<()> {
-    // Files, not pipes: then neither a hook that reads nothing nor one that says much can block.
-    let file = |name| memfd_create(name, MFdFlags::MFD_CLOEXEC).map(File::from);
-    let (input, output) = (file(c"hook-state")?, file(c"hook-output")?);
-    input.write_all_at(&serde_json::to_vec(state)?, 0)?;
-
-    let mut command = Command::new(hook.path());
+fn run_one(hook: &Hook, state: &State) -> Result<()> {
+    // A relative path starts at the working directory, and is never looked for in PATH.
+    let mut command = Command::new(Path::new(".").join(hook.path()));
     if let Some((name, args)) = hook.args().as_deref().and_then(<[_]>::split_first) {
         command.arg0(name).args(args);
     }
-    let default_env =
-        default_env.map(|env| env.iter().map(|entry| entry.to_string_lossy().into()).collect());
-    if let Some(env) = hook.env().clone().filter(|env| !env.is_empty()).or(default_env) {
+    if let Some(env) = hook.env().as_ref().filter(|env| !env.is_empty()) {
         command.env_clear().envs(env.iter().filter_map(|entry| entry.split_once('=')));
     }
-    command.stdin(input).stdout(output.try_clone()?).stderr(output.try_clone()?);
-    let mut child = tie_to_parent(&mut command).spawn()?;
+    run_to_end(command.stdin(input(state)?), timeout(hook))
+}
 
-    if let Some(seconds) = hook.timeout() {
-        let process = Pidfd::open(Pid::from_raw(child.id().cast_signed()))?;
-        if !readable_within(process.as_fd(), Duration::from_secs(seconds.unsigned_abs()))? {
-            child.kill()?;
-            fail!("timed out after {seconds} s{}", last_words(&output));
-        }
+/// Fails with the program's last words, unless it succeeds within `limit`.
+pub(super) fn run_to_end(command: &mut Command, limit: Duration) -> Result<()> {
+    // A file, not a pipe: then a program that says much cannot block, nor its daemon get SIGPIPE.
+    let output = File::from(memfd_create(c"hook-output", MFdFlags::MFD_CLOEXEC)?);
+    command.stdout(output.try_clone()?).stderr(output.try_clone()?);
+    let mut child = tie_to_parent(command).spawn()?;
+    let process = Pidfd::open(Pid::from_raw(child.id().cast_signed()))?;
+    if !readable_within(process.as_fd(), limit)? {
+        child.kill()?;
+        fail!("timed out after {} s{}", limit.as_secs(), last_words(&output)?);
     }
     match child.wait()? {
         status if status.success() => Ok(()),
-        status => fail!("{status}{}", last_words(&output)),
+        status => fail!("{status}{}", last_words(&output)?),
     }
 }
 
-fn last_words(output: &File) -> String {
-    let mut tail = [0; 1024];
-    let start = output.metadata().map_or(0, |file| file.len().saturating_sub(tail.len() as u64));
-    let length = output.read_at(&mut tail, start).unwrap_or(0);
-    match String::from_utf8_lossy(&tail[..length]).trim() {
+/// A file, so that a hook that reads nothing cannot block us.
+pub(super) fn input(state: &State) -> Result<File> {
+    let file = File::from(memfd_create(c"hook-state", MFdFlags::MFD_CLOEXEC)?);
+    file.write_all_at(&serde_json::to_vec(state)?, 0)?;
+    Ok(file)
+}
+
+pub(super) fn timeout(hook: &Hook) -> Duration {
+    let seconds = hook.timeout().filter(|seconds| *seconds > 0);
+    seconds.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.unsigned_abs()))
+}
+
+fn last_words(output: &File) -> Result<String> {
+    let mut tail = [0; TAIL];
+    let length = output.read_at(&mut tail, output.metadata()?.len().saturating_sub(TAIL as u64))?;
+    Ok(quoted(&tail[..length]))
+}
+
+pub(super) fn quoted(output: &[u8]) -> String {
+    match String::from_utf8_lossy(output).trim() {
         "" => String::new(),
         text => format!(": {text}"),
     }

@@ -3,51 +3,58 @@
 use std::convert::Infallible;
 use std::os::fd::AsFd;
 
-use nix::unistd::{self, Pid};
+use nix::errno::Errno;
+use nix::sys::prctl;
+use nix::sys::signal::SIGKILL;
+use nix::unistd;
 use runtime_spec::hooks::Status;
 use runtime_spec::namespaces::Kind;
+use runtime_spec::tuning::BitSet;
 
 use super::procfs::Procfs;
 use super::root::{Make, Root};
 use super::rootfs::Rootfs;
-use super::{Launch, Request, Role, ask, confine, hooks, labels, network, streams};
+use super::{Launch, Request, Role, ask, confine, hooks, labels, network, program, streams};
 use crate::child::Channel;
-use crate::error::{Context, Result};
-use crate::sys::process::Forked;
+use crate::error::{Context, Result, Tolerate};
+use crate::sys::process::{self, Forked};
 
 pub(super) fn run(launch: &Launch, forked: &Forked, builder: &Channel) -> Result<Infallible> {
-    let host_pid = Pid::from_raw(builder.expect()?.0);
+    // Until then it may not be in its cgroup.
+    builder.await_signal()?;
+    // A Start that is called off kills the builder, and this may be waiting for a hung mount by then.
+    prctl::set_pdeathsig(SIGKILL)?;
     unistd::setsid()?;
+    set_affinity(launch).context("set the CPU affinity")?;
     match launch.role {
-        Role::Init { procfs, .. } => set_up_container(launch, procfs, host_pid, builder)?,
+        Role::Init { procfs, .. } => set_up_container(launch, procfs, builder)?,
         Role::Exec { .. } => {
             confine::join_keyring(launch)?;
             streams::finish(launch, &Root::current()?, builder)?;
         }
     }
-    // `cwd` and the program may name /proc/self/fd/N, so by now no N may lead to the host.
+    // `cwd` and the program may name /proc/self/fd/N, so by now no N may lead to the host
+    // (CVE-2024-21626).
     forked.close_all_except(&[builder.as_fd()])?;
-    let program = confine::apply(launch, builder)?;
 
-    ask(builder, Request::Parked, &[])?;
-    if let Role::Init { .. } = launch.role {
-        let state = || launch.container.state(Status::Created, Some(host_pid));
-        hooks::run(
-            "startContainer",
-            &launch.plan.hooks.start_container,
-            state,
-            Some(&program.env),
-        )?;
-    }
-    program.execute(forked)
+    let executable = confine::apply(launch, builder)?;
+    builder.send_short(&Request::Parked)?;
+    builder.await_signal()?;
+    program::execute(&executable, confine::filter_after_start(launch), forked)
 }
 
-fn set_up_container(
-    launch: &Launch,
-    procfs: &Procfs,
-    host_pid: Pid,
-    builder: &Channel,
-) -> Result<()> {
+/// By default every CPU, or a pinned containerd would pin its containers. The cpuset still applies.
+fn set_affinity(launch: &Launch) -> nix::Result<()> {
+    let affinity = &launch.process.affinity;
+    match launch.role {
+        Role::Exec { .. } if affinity.is_set() => {
+            affinity.r#final.iter().try_for_each(process::set_affinity)
+        }
+        _ => process::set_affinity(&BitSet::full()),
+    }
+}
+
+fn set_up_container(launch: &Launch, procfs: &Procfs, builder: &Channel) -> Result<()> {
     let plan = launch.plan;
     labels::while_creating_keys(launch.process, procfs, || confine::join_keyring(launch))?;
     if plan.namespaces.creates(Kind::Network) {
@@ -55,25 +62,26 @@ fn set_up_container(
     }
 
     // Before the pivot: in a user namespace, proc and sysfs mount only while the host's are visible.
-    let rootfs = Rootfs::assemble(launch, procfs, builder)?;
+    let mut rootfs = Rootfs::assemble(launch, procfs, builder)?;
     ask(builder, Request::Mounted, &[])?;
     // These hooks run in the container's namespaces, but are the host's programs.
     unistd::fchdir(&rootfs.root)?;
-    let state = || launch.container.state(Status::Creating, Some(host_pid));
-    hooks::run("createContainer", &plan.hooks.create_container, state, None)?;
+    let state = || launch.container.state(Status::Creating, Some(unistd::getpid()));
+    hooks::run("createContainer", &plan.hooks.create_container, state)?;
     rootfs.enter()?;
 
     // The last two things that write to the root and to /dev.
     let cwd = &launch.process.cwd;
-    rootfs.root.make(cwd, Make::Directory).context(format_args!("create process.cwd {cwd:?}"))?;
+    // Nothing is made through a link of /proc's. Where that leads is checked after the chdir.
+    let made = rootfs.root.make(cwd, Make::Directory).tolerate(Errno::ELOOP);
+    made.context(format_args!("create process.cwd {cwd:?}"))?;
     streams::finish(launch, &rootfs.root, builder)?;
 
     if let Some(name) = &plan.hostname {
         unistd::sethostname(name).context(format_args!("set hostname {name:?}"))?;
     }
     if let Some(name) = &plan.domainname {
-        crate::sys::process::set_domainname(name)
-            .context(format_args!("set domainname {name:?}"))?;
+        process::set_domainname(name).context(format_args!("set domainname {name:?}"))?;
     }
     for sysctl in &plan.sysctls {
         let written = procfs.write(&sysctl.path, &sysctl.value);

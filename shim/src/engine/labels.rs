@@ -11,9 +11,7 @@ use crate::error::{Context, Result, fail};
 
 /// Without this check a label could be taken in by another security module, or by none.
 pub(super) fn check_available(plan: &Plan, process: &Process) -> Result<()> {
-    let has_apparmor =
-        || fs::read("/sys/module/apparmor/parameters/enabled").is_ok_and(|on| on.starts_with(b"Y"));
-    if process.apparmor_profile.is_some() && !has_apparmor() {
+    if apparmor_profile(process).is_some() && !has_apparmor() {
         fail!("process.apparmorProfile is set, but AppArmor is not enabled on this host");
     }
     let labels =
@@ -28,7 +26,7 @@ pub(super) fn check_available(plan: &Plan, process: &Process) -> Result<()> {
 
 /// They take effect at the next `execve`, in this process or one that it forks.
 pub(super) fn set_for_exec(process: &Process, procfs: &Procfs) -> Result<()> {
-    if let Some(profile) = &process.apparmor_profile {
+    if let Some(profile) = apparmor_profile(process) {
         let set = procfs.write("thread-self/attr/apparmor/exec", &format!("exec {profile}"));
         // Its own words would be "no such file or directory", which reads as a missing program.
         if set == Err(nix::errno::Errno::ENOENT) {
@@ -54,4 +52,13 @@ pub(super) fn while_creating_keys(
     procfs.write(FILE, label).context(format_args!("label the keyring {label:?}"))?;
     create()?;
     procfs.write(FILE, "\n").context("reset the keyring label")
+}
+
+/// Without AppArmor, every process is unconfined already.
+fn apparmor_profile(process: &Process) -> Option<&str> {
+    process.apparmor_profile.as_deref().filter(|name| *name != "unconfined" || has_apparmor())
+}
+
+fn has_apparmor() -> bool {
+    fs::read("/sys/module/apparmor/parameters/enabled").is_ok_and(|on| on.starts_with(b"Y"))
 }

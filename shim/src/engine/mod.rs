@@ -7,6 +7,7 @@
 
 mod builder;
 mod confine;
+mod devices;
 mod entrant;
 mod fingerprint;
 pub mod hooks;
@@ -21,6 +22,7 @@ mod root;
 mod rootfs;
 mod seccomp;
 pub mod snapshot;
+pub mod start_hooks;
 mod streams;
 
 use std::collections::BTreeMap;
@@ -49,7 +51,7 @@ pub struct Container<'a> {
 }
 
 /// The runtime options that concern the engine.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Options {
     pub no_pivot_root: bool,
     pub no_new_keyring: bool,
@@ -82,6 +84,7 @@ pub fn create(
     sources: &BTreeMap<PathBuf, Fingerprint>,
     streams: Streams,
 ) -> Result<Parked> {
+    container.warn_of_what_is_ignored();
     let role = Role::Init { limits, sources, procfs: &procfs::Procfs::private()? };
     builder::build(&Launch::new(container, &container.plan.process, role, streams)?)
 }
@@ -123,21 +126,34 @@ enum Role<'a> {
     },
 }
 
+/// How a process gets into the cgroup.
+#[derive(Clone, Copy, PartialEq)]
+enum Joining {
+    /// It is forked there, which is quick.
+    AtBirth,
+    /// It is moved there after its fork, which the limit on processes does not prevent.
+    ByMove,
+}
+
 /// What the entrant and the process tell the builder. Each waits for its answer.
 #[derive(Debug, Serialize, Deserialize)]
 enum Request {
     /// The user namespace is entered, and needs its maps written or checked.
     MapIds,
     SetTimeOffsets,
-    /// With the process's pidfd. The answer, its pid on the host, goes to the process.
+    /// With the process's pidfd. The answer goes to the process.
     Forked(i32),
     /// For the plan's mount with this index. The answer carries the mount.
     OpenSource(usize),
+    /// For the plan's device node with this index. The answer carries a mount of it.
+    MakeDevice(usize),
+    /// The answer carries a null device.
+    OpenNull,
     /// Time for limits, network devices and the runtime's hooks.
     Mounted,
     /// With the terminal's master.
     Console,
-    /// The process's descriptor with this number is its seccomp listener.
+    /// With the number of its seccomp listener. This one gets no answer.
     Listening(i32),
     /// The answer to this one is the start.
     Parked,
@@ -160,12 +176,31 @@ impl<'a> Launch<'a> {
                 capabilities.unknown
             );
         }
-        let seccomp = plan.seccomp.as_ref().map(seccomp::Program::new).transpose()?.flatten();
+        let seccomp = plan.seccomp.as_ref().map(seccomp::Program::new).transpose()?;
         Ok(Self { container, plan, process, role, streams, seccomp })
     }
 }
 
 impl Container<'_> {
+    fn warn_of_what_is_ignored(&self) {
+        let Self { id, plan, .. } = self;
+        for field in &plan.ignored {
+            log::warn!("{id}: ignoring {field}");
+        }
+        self.cgroup.warn_of_ignored(id, &plan.resources);
+        let unknown = plan.seccomp.as_ref().map(|seccomp| seccomp.filter.unknown_names());
+        if let Some(names) = unknown.filter(|names| !names.is_empty()) {
+            log::warn!(
+                "{id}: linux.seccomp names system calls that this release does not know: {names:?}"
+            );
+        }
+        if plan.process.capabilities.as_ref().is_some_and(|sets| sets.raised() != sets.ambient) {
+            log::warn!(
+                "{id}: ignoring the ambient capabilities that are not permitted and inheritable"
+            );
+        }
+    }
+
     /// What a hook is told.
     pub fn state(&self, status: Status, pid: Option<Pid>) -> State {
         State {
@@ -209,7 +244,7 @@ impl Parked {
         let mut fds = fds.into_iter();
         let (pidfd, start) = fds.next().zip(fds.next()).ok_or_else(missing_fd)?;
         let process = KillOnDrop::new(Pidfd::from_parts(Pid::from_raw(pid), pidfd));
-        Ok((Self { process, start: Channel::from_fd(start), console: fds.next() }, note))
+        Ok((Self { process, start: start.into(), console: fds.next() }, note))
     }
 }
 
@@ -219,6 +254,12 @@ fn missing_fd() -> Error {
 
 fn only_fd(fds: Vec<OwnedFd>) -> Result<OwnedFd> {
     fds.into_iter().next().ok_or_else(missing_fd)
+}
+
+/// Asks the builder for a descriptor.
+fn ask_for_fd(builder: &Channel, request: Request) -> Result<OwnedFd> {
+    builder.send(&request, &[])?;
+    only_fd(builder.expect::<()>()?.1)
 }
 
 /// Asks the builder for something, and waits until it is done.

@@ -1,8 +1,9 @@
 //! Joining and making namespaces. This runs in the entrant.
 
 use std::fs::{self, File};
+use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::sched::{CloneFlags, setns, unshare};
@@ -13,24 +14,19 @@ use runtime_spec::namespaces::{Kind, clone_flag, name, proc_name};
 
 use super::{Request, ask};
 use crate::child::Channel;
-use crate::error::{Context, Result, fail};
+use crate::error::{Context, Result, fail, unless_gone};
 use crate::sys::pidfd::Pidfd;
+
+type Opened = (Kind, PathBuf, File);
 
 pub(super) fn enter_planned(plan: &Plan, builder: &Channel) -> Result<()> {
     let namespaces = &plan.namespaces;
     // All are opened first: after the first switch, the other paths may lead elsewhere.
-    let joined =
-        namespaces.joined.iter().map(|(kind, path)| Ok((*kind, path, open(plan, *kind, path)?)));
-    let mut joined = joined.collect::<Result<Vec<_>>>()?;
-    // The user namespace goes last, because the others may take the host's privileges to join.
-    joined.sort_by_key(|(kind, ..)| *kind == Kind::User);
-    for (kind, path, file) in joined {
-        let doing = format_args!("join the {} namespace {path:?}", name(kind));
-        match setns(file, flags([kind])) {
-            Err(Errno::EINVAL) => fail!("{doing}: it is no such namespace, or is the host's own"),
-            joined => joined.context(doing)?,
-        }
-    }
+    let joined = namespaces
+        .joined
+        .iter()
+        .map(|(kind, path)| Ok((*kind, path.clone(), open(plan, *kind, path)?)));
+    join(joined.collect::<Result<_>>()?)?;
 
     // Alone and first, so that it owns the other new ones.
     if namespaces.creates(Kind::User) {
@@ -49,8 +45,41 @@ pub(super) fn enter_planned(plan: &Plan, builder: &Channel) -> Result<()> {
 
 /// All in one step, and through a pidfd, so they cannot be a stranger's.
 pub(super) fn enter_those_of(init: &Pidfd, plan: &Plan, builder: &Channel) -> Result<()> {
-    setns(init, flags(plan.namespaces.all())).context("enter the container's namespaces")?;
+    match setns(init, flags(plan.namespaces.all())) {
+        // A pidfd stands for the main thread, which may have left while others run on.
+        Err(Errno::ESRCH) => join(those_of_a_thread(init, plan)?)?,
+        entered => entered.context("enter the container's namespaces")?,
+    }
     if plan.namespaces.has(Kind::User) { become_mapped_root(builder) } else { Ok(()) }
+}
+
+fn those_of_a_thread(init: &Pidfd, plan: &Plan) -> Result<Vec<Opened>> {
+    for thread in fs::read_dir(format!("/proc/{}/task", init.pid))? {
+        let directory = thread?.path().join("ns");
+        let open = |kind| {
+            let path = directory.join(proc_name(kind));
+            File::open(&path).map(|file| (kind, path, file))
+        };
+        let opened = unless_gone(plan.namespaces.all().map(open).collect::<io::Result<_>>())?;
+        // Only while init is there is the directory sure to have been its own.
+        if let Some(opened) = opened.filter(|_| init.is_unreaped()) {
+            return Ok(opened);
+        }
+    }
+    Err(Errno::ESRCH).context("enter the container's namespaces")
+}
+
+fn join(mut namespaces: Vec<Opened>) -> Result<()> {
+    // The user namespace goes last, because the others may take the host's privileges to join.
+    namespaces.sort_by_key(|(kind, ..)| *kind == Kind::User);
+    for (kind, path, file) in namespaces {
+        let doing = format_args!("join the {} namespace {path:?}", name(kind));
+        match setns(file, flags([kind])) {
+            Err(Errno::EINVAL) => fail!("{doing}: it is no such namespace, or is the host's own"),
+            joined => joined.context(doing)?,
+        }
+    }
+    Ok(())
 }
 
 fn open(plan: &Plan, kind: Kind, path: &Path) -> Result<File> {

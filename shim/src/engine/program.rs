@@ -8,55 +8,46 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
 use nix::unistd::{self, AccessFlags};
 use runtime_spec::process::Process;
 
 use super::root::Root;
-use crate::error::{Context, Error, Result, fail};
-use crate::sys::process::Forked;
+use super::seccomp;
+use crate::error::{Context, Result, fail};
+use crate::sys::process::{Executable, Forked};
 
-pub(super) struct Program {
-    path: CString,
-    args: Vec<CString>,
-    pub env: Vec<CString>,
+/// Must run as the final user, whose rights decide what is executable.
+pub(super) fn find(process: &Process, env: Vec<CString>) -> Result<Executable> {
+    let name = &process.program;
+    let path = if name.as_os_str().as_bytes().contains(&b'/') {
+        check_executable(name).context(format_args!("exec: {name:?}"))?;
+        name.to_owned()
+    } else {
+        let directories = process.variable("PATH").unwrap_or_default().split(|byte| *byte == b':');
+        // A relative entry would run whatever the working directory happens to hold.
+        let mut candidates =
+            directories.map(|directory| Path::new(OsStr::from_bytes(directory)).join(name));
+        match candidates.find(|path| path.is_absolute() && check_executable(path).is_ok()) {
+            Some(path) => path,
+            None => fail!("exec: {name:?}: executable file not found in $PATH"),
+        }
+    };
+    Ok(Executable::new(CString::new(path.as_os_str().as_bytes())?, process.args.clone(), env))
 }
 
-impl Program {
-    /// Must run as the final user, whose rights decide what is executable.
-    pub fn find(process: &Process, env: Vec<CString>) -> Result<Self> {
-        let name = process.args.first().map(|name| name.as_bytes()).unwrap_or_default();
-        let name = Path::new(OsStr::from_bytes(name));
-        let path = if name.as_os_str().as_bytes().contains(&b'/') {
-            check_executable(name).context(format_args!("exec: {name:?}"))?;
-            name.to_owned()
-        } else {
-            let directories =
-                process.variable("PATH").unwrap_or_default().split(|byte| *byte == b':');
-            // A relative entry would run whatever the working directory happens to hold.
-            let mut candidates =
-                directories.map(|directory| Path::new(OsStr::from_bytes(directory)).join(name));
-            match candidates.find(|path| path.is_absolute() && check_executable(path).is_ok()) {
-                Some(path) => path,
-                None => fail!("exec: {name:?}: executable file not found in $PATH"),
-            }
-        };
-        Ok(Self {
-            path: CString::new(path.as_os_str().as_bytes())?,
-            args: process.args.clone(),
-            env,
-        })
-    }
-
-    /// What only the kernel can find wrong, such as a missing interpreter, is the container's own
-    /// failure and not Start's.
-    pub fn execute(&self, forked: &Forked) -> ! {
-        let Err(errno) = unistd::execve(&self.path, &self.args, &self.env);
-        let line = format!("exec {}: {}\n", self.path.to_string_lossy(), Error::from(errno));
-        let _ = unistd::write(io::stderr(), line.as_bytes());
-        forked.exit(255)
-    }
+/// What only the kernel can find wrong, such as a missing interpreter, is the container's own
+/// failure and not Start's.
+pub(super) fn execute(
+    program: &Executable,
+    filter: Option<&seccomp::Program>,
+    forked: &Forked,
+) -> ! {
+    let loaded = filter.map(seccomp::Program::load).transpose();
+    let error = loaded.err().unwrap_or_else(|| program.execute().into());
+    let line = format!("exec {}: {error}\n", program.path.to_string_lossy());
+    let _ = unistd::write(io::stderr(), line.as_bytes());
+    forked.exit(255)
 }
 
 fn check_executable(path: &Path) -> Result<()> {
@@ -65,18 +56,13 @@ fn check_executable(path: &Path) -> Result<()> {
         // Older Dockers know only the second phrase.
         fail!("is a directory: permission denied");
     }
-    match unistd::faccessat(AT_FDCWD, path, AccessFlags::X_OK, AtFlags::AT_EACCESS) {
-        // A seccomp profile may forbid the question.
-        Err(Errno::EPERM | Errno::ENOSYS) if file.st_mode & 0o111 != 0 => Ok(()),
-        Err(Errno::EPERM | Errno::ENOSYS) => Err(Errno::EACCES.into()),
-        access => Ok(access?),
-    }
+    Ok(unistd::faccessat(AT_FDCWD, path, AccessFlags::X_OK, AtFlags::AT_EACCESS)?)
 }
 
-/// The spec's environment, with HOME filled in.
+/// The spec's environment, with HOME filled in. As under runc, an empty one stays empty.
 pub(super) fn environment(process: &Process) -> Result<Vec<CString>> {
     let mut env = process.env.clone();
-    if process.variable("HOME").is_none_or(<[u8]>::is_empty) {
+    if !env.is_empty() && process.variable("HOME").is_none_or(<[u8]>::is_empty) {
         env.retain(|entry| entry.as_bytes() != b"HOME=");
         let home = home_of(process.user.uid).unwrap_or_else(|| b"/".into());
         env.push(CString::new([b"HOME=", &home[..]].concat())?);

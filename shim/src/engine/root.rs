@@ -86,7 +86,7 @@ impl Root {
             let made = match kind {
                 Make::Directory => stat::mkdirat(&parent, name, Mode::from_bits_truncate(0o755)),
                 Make::File => {
-                    stat::mknodat(&parent, name, SFlag::S_IFREG, Mode::from_bits_truncate(0o755), 0)
+                    stat::mknodat(&parent, name, SFlag::S_IFREG, Mode::from_bits_truncate(0o644), 0)
                 }
             };
             if made.tolerate(Errno::EEXIST)?.is_none()

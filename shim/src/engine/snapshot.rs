@@ -1,24 +1,24 @@
 //! Mounting the snapshot that containerd has prepared, on the host, and unmounting it.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use nix::errno::Errno;
-use nix::mount::{MntFlags, MsFlags, umount2};
+use nix::mount::{MntFlags, umount2};
 use nix::unistd;
 use runtime_spec::id_map::{IdMap, IdMaps};
 use runtime_spec::mount_options::{Depth, Flags, MountOptions, Propagation};
 
-use super::idmap;
 use super::root::Root;
+use super::{hooks, idmap};
 use crate::error::{Context, Result, Tolerate, fail};
-use crate::sys::mount::{self, Mount};
+use crate::files::through;
+use crate::sys::mount::{self, MAX_DATA, Mount};
 
-/// mount(2) takes one page of options, and silently cuts off the rest.
-const MAX_DATA: usize = 4095;
-
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
 pub struct SnapshotMount {
     pub kind: String,
     pub source: String,
@@ -51,9 +51,6 @@ pub fn unmount_all(rootfs: &Path) -> Result<()> {
 
 impl SnapshotMount {
     fn mount(&self, rootfs: &Path) -> Result<()> {
-        if self.kind.starts_with("fuse.") || self.kind.starts_with("fuse3.") {
-            fail!("FUSE snapshots are not supported");
-        }
         let mut options = MountOptions::new(&self.options);
         let namespace =
             take_id_maps(&mut options)?.as_ref().map(idmap::namespace_with).transpose()?;
@@ -61,6 +58,11 @@ impl SnapshotMount {
         let target =
             || Root::at(rootfs)?.find(&Path::new("/").join(&self.target)).context(&self.target);
 
+        if let Some((fuse @ ("fuse" | "fuse3"), program)) = self.kind.split_once('.') {
+            let point = target()?;
+            let point = fs::read_link(through(&point))?;
+            return self.mount_through(&format!("mount.{fuse}"), program, &point);
+        }
         if let Some(depth) = options.bind.or((self.kind == "bind").then_some(Depth::Top)) {
             let source = Mount::bind(Path::new(&self.source), depth)?;
             return attach(&source, options.flags, namespace.as_ref(), target()?);
@@ -77,13 +79,8 @@ impl SnapshotMount {
         if is_overlay && (namespace.is_some() || options.data.join(",").len() > MAX_DATA) {
             held = name_layers_by_fd(&mut options, namespace.as_ref(), &target)?;
         }
-        let data = options.data.join(",");
-        if data.len() > MAX_DATA {
-            fail!("its options are longer than the kernel's limit of {MAX_DATA} bytes");
-        }
-        let (flags, point) = (MsFlags::from_bits_retain(options.flags.on), target()?);
-        let point = format!("/proc/self/fd/{}", point.as_raw_fd());
-        nix::mount::mount(Some(&source), &*point, Some(&*self.kind), flags, Some(&*data))?;
+        let point = target()?;
+        mount::by_path(&source, &through(&point), &self.kind, options.flags.on, &options.data)?;
         drop(held);
 
         if namespace.is_some() && !is_overlay {
@@ -91,6 +88,14 @@ impl SnapshotMount {
             attach(&mapped, Flags::default(), namespace.as_ref(), target()?)?;
         }
         Ok(())
+    }
+
+    /// By containerd's convention. The daemon that it leaves ends with the mount.
+    fn mount_through(&self, helper: &str, program: &str, point: &Path) -> Result<()> {
+        let mut command = Command::new(helper);
+        command.arg(&self.source).arg(point).stdin(Stdio::null());
+        command.args(self.options.iter().flat_map(|option| ["-o", option])).args(["-t", program]);
+        hooks::run_to_end(&mut command, Duration::MAX).context(format_args!("run {helper}"))
     }
 }
 

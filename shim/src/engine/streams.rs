@@ -11,7 +11,7 @@ use runtime_spec::id_map::IdMaps;
 use runtime_spec::mount_options::Depth;
 
 use super::root::{Make, Root};
-use super::{Launch, Request, Role, Streams, ask};
+use super::{Launch, Request, Role, Streams, ask, ask_for_fd};
 use crate::child::Channel;
 use crate::error::{Context, Result, fail};
 use crate::sys;
@@ -46,8 +46,8 @@ pub(super) fn finish(launch: &Launch, root: &Root, builder: &Channel) -> Result<
     for (number, _) in pipes.iter().enumerate().filter(|(_, pipe)| pipe.is_none()) {
         let null = match root.open_device("/dev/null", OFlag::O_RDWR, (1, 3)) {
             // A container that has spoilt its /dev/null can still be probed.
-            Err(_) if number == 0 => unistd::pipe2(OFlag::O_CLOEXEC)?.0,
-            null => null?,
+            Err(_) => ask_for_fd(builder, Request::OpenNull)?,
+            Ok(null) => null,
         };
         install(number, null.as_fd())?;
     }

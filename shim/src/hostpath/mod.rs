@@ -3,27 +3,36 @@
 //! `runtime_spec::hostpath` decides. This gathers the evidence and acts, in a helper of its own,
 //! because any path may lie on a mount that hangs.
 
+pub mod cri;
+mod gate;
 mod inspector;
 mod origin;
 mod refusal;
+mod seen;
+pub mod static_pods;
 mod symlinks;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use runtime_spec::Plan;
-use runtime_spec::hostpath::{Pod, Policy, Sketch};
+use runtime_spec::hostpath::{Pod, Policy};
 use serde::{Deserialize, Serialize};
 
+use self::gate::Listing;
 use self::inspector::Inspector;
-use crate::bundle;
 use crate::child::Helper;
 use crate::engine::Fingerprint;
 use crate::error::{Context, Result, fail};
+use crate::{bundle, settings};
 
 /// How long one look at one path may take.
 const LOOK_LIMIT: Duration = Duration::from_secs(10);
+const UNDO_LIMIT: Duration = Duration::from_secs(3);
+
+pub const NO_WINDOW: &str = "containerd's own directories do not show when it created a container, \
+    so a directory that it makes for a missing hostPath is not removed";
 
 /// What was found at each source that was checked. The engine mounts nothing else.
 pub type Checked = BTreeMap<PathBuf, Fingerprint>;
@@ -36,62 +45,87 @@ enum Progress {
     Finished,
 }
 
-/// Returns once every source is fit to mount.
+/// Returns once every source is fit to mount, or, for a sandbox, once its pod's would be.
 pub fn check(id: &str, bundle: &Path, plan: &Plan, policy: &Policy) -> Result<Checked> {
     let pod = Pod(&plan.annotations);
-    let annotated = pod.annotated().inspect_err(|_| undo(id, bundle, Some(policy), None))?;
-    let sources = host_paths(pod, plan.bind_sources());
-    let is_gated = pod.is_sandbox() && pod.is_static() && !annotated.is_empty();
-    if sources.is_empty() && !is_gated {
-        return Ok(Checked::new());
+    let annotated = pod.annotated()?;
+    let run = |work: &dyn Fn(&Inspector) -> Result<()>| {
+        inspect(id, bundle, pod, LOOK_LIMIT, work)?.or_else(|hung| {
+            let seconds = LOOK_LIMIT.as_secs();
+            fail!("hostPath {hung:?}: its filesystem did not answer within {seconds} s; repair that mount")
+        })
+    };
+    if pod.is_sandbox() {
+        let listing = Listing::of(id, pod, policy, annotated);
+        if listing.volumes.is_empty() {
+            return Ok(Checked::new());
+        }
+        return run(&|inspector| inspector.gate(policy, &listing));
     }
-    let mut hung = None;
-    let checked = inspect(id, bundle, pod, &mut hung, |inspector| match is_gated {
-        true => inspector.gate(policy, &annotated),
-        false => inspector.admit(policy, &annotated, &sources),
-    });
-    hung.inspect(|path| undo(id, bundle, Some(policy), Some(path)));
-    checked
+    match &host_paths(pod, plan.bind_sources())[..] {
+        [] => Ok(Checked::new()),
+        sources => run(&|inspector| inspector.admit(policy, &annotated, sources)),
+    }
 }
 
-/// For a Create that fails for another reason. At the next attempt, what containerd has made would
-/// pass for the host's own.
-pub fn undo(id: &str, bundle: &Path, policy: Option<&Policy>, hung: Option<&Path>) {
-    let sketch = bundle::read_config(bundle).ok().filter(|_| policy.is_none_or(Policy::undoes));
-    let sketch: Sketch =
-        sketch.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
+/// For a container that is refused, for whatever reason. At the next attempt, what containerd has
+/// made for it could pass for the host's own. This blocks, for about [`UNDO_LIMIT`] at most.
+pub fn undo(id: &str, bundle: &Path, config_path: Option<&Path>) -> Result<()> {
+    let sketch = bundle::read_sketch(bundle).unwrap_or_default();
     let pod = Pod(&sketch.annotations);
     let sources = sketch.mounts.iter().map(|mount| mount.source.as_path());
-    let sources = host_paths(pod, sources.filter(|path| path.is_absolute() && Some(*path) != hung));
-    if pod.is_member() && !sources.is_empty() {
-        inspect(id, bundle, pod, &mut None, |inspector| inspector.undo_all(&sources))
-            .or_warn(format_args!("{id}: undo what containerd made"));
+    let mut sources = host_paths(pod, sources.filter(|path| path.is_absolute()));
+    if !pod.is_member() || settings::read(config_path).is_ok_and(|it| !it.hostpath.undoes()) {
+        return Ok(());
     }
+    // A mount that hangs must not keep the others from being undone.
+    let deadline = Instant::now() + UNDO_LIMIT;
+    while !sources.is_empty() && Instant::now() < deadline {
+        match inspect(id, bundle, pod, UNDO_LIMIT / 3, &|inspector| inspector.undo_all(&sources))? {
+            Ok(_) => return Ok(()),
+            Err(hung) => {
+                log::warn!(
+                    "{id}: hostPath {hung:?} does not answer, so a directory made there may stay"
+                );
+                sources.retain(|path| *path != hung);
+            }
+        }
+    }
+    if !sources.is_empty() {
+        fail!("no time was left for {sources:?}");
+    }
+    Ok(())
 }
 
-/// Runs `work` in a helper. If a look takes too long, `hung` gets its path.
+/// The same for the shim, which must not block.
+pub async fn undo_in_helper(id: &str, bundle: &Path, config_path: Option<&Path>) {
+    let helper = || Helper::new(c"shim:undo").call(|| undo(id, bundle, config_path));
+    let undone = crate::child::persist(async || helper()?.answer::<()>(2 * UNDO_LIMIT).await);
+    undone.await.or_warn(format_args!("{id}: undo what containerd made"));
+}
+
+/// Runs `work` in a helper. The inner error is the path at which a look has taken over `limit`.
 fn inspect(
     id: &str,
     bundle: &Path,
     pod: Pod,
-    hung: &mut Option<PathBuf>,
-    work: impl Fn(&Inspector) -> Result<()>,
-) -> Result<Checked> {
+    limit: Duration,
+    work: &dyn Fn(&Inspector) -> Result<()>,
+) -> Result<std::result::Result<Checked, PathBuf>> {
     let helper = Helper::new(c"shim:hostpath").spawn(|_, parent| {
-        work(&Inspector { id, bundle, pod, parent })?;
+        work(&Inspector::new(id, bundle, pod, parent))?;
         parent.send(&Progress::Finished, &[])
     });
     let helper = helper.context("fork")?;
     let (mut checked, mut current) = (Checked::new(), PathBuf::new());
-    while helper.has_message_within(LOOK_LIMIT)? {
+    while helper.has_message_within(limit)? {
         match helper.channel.expect()?.0 {
             Progress::LookingAt(path) => current = path,
             Progress::Accepted(path, found) => drop(checked.insert(path, found)),
-            Progress::Finished => return Ok(checked),
+            Progress::Finished => return Ok(Ok(checked)),
         }
     }
-    let (path, seconds) = (hung.insert(current), LOOK_LIMIT.as_secs());
-    fail!("hostPath {path:?}: its filesystem did not answer within {seconds} s; repair that mount")
+    Ok(Err(current))
 }
 
 /// Deepest first, so that a made directory is empty again by the time that it is looked at.

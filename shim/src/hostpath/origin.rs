@@ -1,184 +1,260 @@
-//! Who made a directory, going by the traces that CRI leaves while it creates a container.
+//! Gathering the evidence on whom containerd has made a directory for, and removing it again.
 
+use std::cell::OnceCell;
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File, Metadata};
+use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::time::SystemTime;
 
 use nix::errno::Errno;
-use nix::sys::stat::{Mode, umask};
-use nix::sys::statfs::{TMPFS_MAGIC, statfs};
-use runtime_spec::hostpath::birth::{Directory, Inode, Window};
-use runtime_spec::hostpath::{CRI_DIRECTORY, Origin};
+use runtime_spec::hostpath::birth::{Claim, Directory, Evidence, Stage, Window};
+use runtime_spec::hostpath::{Found, Origin};
 
+use super::cri::{Cri, inode};
+use super::seen::{self, Seen};
 use crate::bundle;
 use crate::error::Tolerate;
+use crate::files::{self, through};
+use crate::sys::security::has_default_acl;
 
-pub(super) struct Cri {
-    bundles: PathBuf,
-    /// The directories in which each container has one of its own: volatile, and on disk.
-    state: PathBuf,
-    root: PathBuf,
-    /// Ours is containerd's.
-    umask: u32,
+/// A tree with more directories is no work of containerd's.
+const MAX_TREE: usize = 64;
+
+/// One moment's view, for the container `id`.
+pub(super) struct Tracer<'a> {
+    cri: &'a Cri,
+    id: &'a str,
+    /// When its pod's sandbox was made.
+    pod_began: Option<SystemTime>,
+    seen: &'a [Seen],
+    windows: OnceCell<Vec<(OsString, Window)>>,
+    neighbours: OnceCell<Vec<Neighbour>>,
 }
 
-impl Cri {
-    /// A bundle, and its link `work`, lie three levels below containerd's state and root.
-    pub fn around(bundle: &Path) -> Option<Self> {
-        let containers =
-            |path: &Path| Some(path.ancestors().nth(3)?.join(CRI_DIRECTORY).join("containers"));
-        let mask = umask(Mode::empty());
-        umask(mask);
-        Some(Self {
-            bundles: bundle.parent()?.to_owned(),
-            state: containers(bundle)?,
-            root: containers(&fs::read_link(bundle.join("work")).ok()?)?,
-            umask: mask.bits(),
-        })
+/// Another task that has a bundle, under any runtime.
+struct Neighbour {
+    id: OsString,
+    sources: Vec<PathBuf>,
+    /// When its start began, and when its mounts were done.
+    began: Option<SystemTime>,
+    mounted: Option<SystemTime>,
+    seen: Vec<Seen>,
+}
+
+/// Whether a tree can go. The last here that holds of any part holds of the whole.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Tree {
+    Unused,
+    /// Another container's shim is about to mount or remove a part.
+    Contested,
+    InUse,
+}
+
+/// A directory that has been judged unused.
+struct Removal {
+    parent: Rc<File>,
+    path: PathBuf,
+    directory: Directory,
+}
+
+impl<'a> Tracer<'a> {
+    pub fn new(cri: &'a Cri, id: &'a str, pod_began: Option<SystemTime>, seen: &'a [Seen]) -> Self {
+        Self { cri, id, pod_began, seen, windows: OnceCell::new(), neighbours: OnceCell::new() }
     }
 
-    pub fn origin(&self, id: &str, path: &Path, handle: &OwnedFd) -> Origin {
-        let by_handle = through(handle);
-        let made = fs::metadata(&by_handle).ok().and_then(|file| self.as_made(&file));
-        let Some(directory) = made.filter(|directory| directory.born.is_some()) else {
-            return Origin::Host;
-        };
-        let is_empty =
-            || fs::read_dir(&by_handle).is_ok_and(|mut entries| entries.next().is_none());
-        if self.window(id.as_ref()).is_some_and(|w| w.saw_birth_of(&directory)) && is_empty() {
-            return Origin::MadeForThis;
+    pub fn origin(&self, path: &Path, handle: &Rc<File>) -> Origin {
+        match self.apparent_origin(path, handle) {
+            Origin::Host if is_removed(handle) => Origin::Undecided,
+            origin => origin,
         }
-        let mut origin = Origin::Host;
-        // Only now, as an old directory may well have a dead mount below it.
-        for other in
-            self.witnesses(id, &directory).filter(|_| holds_only_directories(&by_handle, &mut 64))
-        {
-            let mounts_it = self.mounts(&other, path, &by_handle);
-            if mounts_it != Some(false) && self.is_waiting(&other) {
-                return Origin::Undecided;
-            }
-            if mounts_it == Some(true) && is_empty() && directory.is_untouched() {
-                origin = Origin::MadeForAnother;
-            }
-        }
-        origin
     }
 
-    /// Removes `path` and the parents that were made with it. `rmdir` spares whatever has content.
-    pub fn remove_made(&self, id: &str, path: &Path) -> io::Result<()> {
-        let Some(window) = self.window(id.as_ref()) else { return Ok(()) };
+    fn apparent_origin(&self, path: &Path, handle: &Rc<File>) -> Origin {
+        let Some((directory, claim)) = self.judge(path, handle) else { return Origin::Host };
+        // Only a claimed one is entered, as an old directory may well have a dead mount below it.
+        let content = || self.content(path, handle, &mut Vec::new());
+        match claim {
+            Claim::Ours => match content() {
+                Tree::Unused => Origin::MadeForThis,
+                Tree::Contested => Origin::Undecided,
+                Tree::InUse => Origin::Host,
+            },
+            Claim::Unstarted | Claim::Contested if content() != Tree::InUse => Origin::Undecided,
+            Claim::Mounted if directory.is_untouched() && is_empty(handle) => {
+                Origin::MadeForAnother
+            }
+            _ => Origin::Host,
+        }
+    }
+
+    /// Removes what containerd has made of `path` and its parents. Returns what has stopped it.
+    pub fn remove_made(&self, path: &Path) -> io::Result<Tree> {
         for path in path.ancestors() {
-            let Some((parent, name)) = path.parent().zip(path.file_name()) else { break };
-            // Through the parent's handle, so that what is judged is what is removed.
-            let flags = libc::O_PATH | libc::O_DIRECTORY;
-            let parent = File::options().read(true).custom_flags(flags).open(parent);
-            let Some(parent) = parent.tolerate(Errno::ENOENT)? else { continue };
-            let entry = through(&parent).join(name);
-            let Some(file) = fs::symlink_metadata(&entry).tolerate(Errno::ENOENT)? else {
-                continue;
-            };
-            let Some(directory) = self.as_made(&file).filter(|made| window.saw_birth_of(made))
-            else {
-                break;
-            };
-            if fs::remove_dir(&entry).tolerate(Errno::ENOTEMPTY)?.is_none() {
-                break;
+            let Some(parent) = path.parent() else { break };
+            let Some(parent) = open(parent, 0).tolerate(Errno::ENOENT)? else { continue };
+            let mut removals = Vec::new();
+            match self.tree(path, &Rc::new(parent), &mut removals) {
+                Tree::Unused => {}
+                other => return Ok(other),
             }
-            let [born, opened, closed] =
-                [directory.born.unwrap_or(window.opened), window.opened, window.closed].map(
-                    |time| {
-                        time.duration_since(SystemTime::UNIX_EPOCH)
-                            .unwrap_or_default()
-                            .as_secs_f64()
-                    },
-                );
-            log::warn!(
-                "{id}: removed {path:?}, an empty directory of root's with mode {:o}, born at {born:.3} \
-                 while containerd created this container ({opened:.3} to {closed:.3})",
-                directory.mode & 0o7777
-            );
+            for removal in removals.iter().rev() {
+                if self
+                    .remove(removal)
+                    .tolerate(Errno::ENOENT)
+                    .tolerate(Errno::ENOTEMPTY)?
+                    .is_none()
+                {
+                    return Ok(Tree::Contested);
+                }
+            }
         }
+        Ok(Tree::InUse)
+    }
+
+    /// Only with `rmdir`, which spares whatever has content.
+    fn remove(&self, Removal { parent, path, directory }: &Removal) -> io::Result<()> {
+        let entry = through(parent).join(path.file_name().unwrap_or_default());
+        let now = fs::symlink_metadata(&entry)?;
+        if (inode(&now), now.created().ok()) != (directory.inode, directory.born) {
+            return Ok(());
+        }
+        fs::remove_dir(entry)?;
+        let seconds = |time: SystemTime| {
+            time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+        };
+        let cause = match self.witnesses(directory).next() {
+            Some((id, Window { opened, closed, .. })) => {
+                format!(
+                    "while containerd created {} ({:.3} to {:.3})",
+                    id.display(),
+                    seconds(*opened),
+                    seconds(*closed)
+                )
+            }
+            None => "where the pod had started with something else".to_owned(),
+        };
+        let (id, mode, born) =
+            (self.id, directory.mode & 0o7777, directory.born.map_or(0.0, seconds));
+        log::warn!(
+            "{id}: removed {path:?}, an empty directory of root's with mode {mode:o}, born at {born:.3} {cause}"
+        );
         Ok(())
     }
 
-    fn as_made(&self, file: &Metadata) -> Option<Directory> {
-        let (born, modified) = (file.created().ok(), file.modified().ok()?);
+    /// Adds the tree's directories to `removals`, parents first.
+    fn tree(&self, path: &Path, parent: &Rc<File>, removals: &mut Vec<Removal>) -> Tree {
+        let entry = through(parent).join(path.file_name().unwrap_or_default());
+        let handle = match open(&entry, libc::O_NOFOLLOW) {
+            Ok(handle) if removals.len() < MAX_TREE => Rc::new(handle),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Tree::Unused,
+            _ => return Tree::InUse,
+        };
+        let (directory, itself) = match self.judge(path, &handle) {
+            Some((directory, Claim::Ours | Claim::Unstarted)) => (directory, Tree::Unused),
+            Some((directory, Claim::Contested)) => (directory, Tree::Contested),
+            _ if is_removed(&handle) => return Tree::Unused,
+            Some((_, Claim::Hosts | Claim::Mounted)) | None => return Tree::InUse,
+        };
+        removals.push(Removal { parent: parent.clone(), path: path.to_owned(), directory });
+        itself.max(self.content(path, &handle, removals))
+    }
+
+    fn content(&self, path: &Path, handle: &Rc<File>, removals: &mut Vec<Removal>) -> Tree {
+        let mut whole = Tree::Unused;
+        for child in fs::read_dir(through(handle)).into_iter().flatten().flatten() {
+            whole = whole.max(self.tree(&path.join(child.file_name()), handle, removals));
+            if whole == Tree::InUse {
+                break;
+            }
+        }
+        whole
+    }
+
+    /// `None` unless containerd could have made it.
+    fn judge(&self, path: &Path, handle: &File) -> Option<(Directory, Claim)> {
+        let file = handle.metadata().ok().filter(fs::Metadata::is_dir)?;
+        let (born, modified) = (Some(file.created().ok()?), file.modified().ok()?);
         let directory =
-            Directory { born, modified, inode: inode(file), uid: file.uid(), mode: file.mode() };
-        (file.is_dir() && directory.looks_made(self.umask)).then_some(directory)
-    }
+            Directory { born, modified, inode: inode(&file), uid: file.uid(), mode: file.mode() };
+        let was_other = |seen: &Seen| {
+            seen.volume.path == path && !matches!(seen.found, Found::Directory | Found::Nothing)
+        };
+        let has_replaced = directory.is_untouched() && self.seen.iter().any(was_other);
+        if !directory.looks_made(self.cri.umask(), || has_default_acl(&through(handle)))
+            || self.witnesses(&directory).next().is_none() && !has_replaced
+        {
+            return None;
+        }
 
-    fn window(&self, id: &OsStr) -> Option<Window> {
-        self.window_until(id, self.closed(id)?)
-    }
-
-    fn window_until(&self, id: &OsStr, closed: SystemTime) -> Option<Window> {
-        let is_tmpfs = statfs(&self.state).is_ok_and(|fs| fs.filesystem_type() == TMPFS_MAGIC);
-        let first = fs::metadata(self.state.join(id)).ok().filter(|_| is_tmpfs);
-        Some(Window { opened: self.opened(id)?, closed, first: first.as_ref().map(inode) })
-    }
-
-    /// Before Linux 5.18 a tmpfs keeps no birth times, so both ends have a near substitute.
-    fn opened(&self, id: &OsStr) -> Option<SystemTime> {
-        [&self.state, &self.root]
-            .iter()
-            .find_map(|top| fs::metadata(top.join(id)).ok()?.created().ok())
-    }
-
-    fn closed(&self, id: &OsStr) -> Option<SystemTime> {
-        let fifos = fs::metadata(self.state.join(id).join("io")).ok()?;
-        fifos.created().or_else(|_| fifos.modified()).ok()
-    }
-
-    /// The other containers that were being created when `directory` was born.
-    fn witnesses(&self, id: &str, directory: &Directory) -> impl Iterator<Item = OsString> {
-        let others = fs::read_dir(&self.state).into_iter().flatten().flatten();
-        others.map(|entry| entry.file_name()).filter(move |other| other != id).filter(|other| {
-            // The other may be in the middle of its window.
-            let closed = self.closed(other).unwrap_or_else(SystemTime::now);
-            self.window_until(other, closed).is_some_and(|window| window.saw_birth_of(directory))
-        })
-    }
-
-    /// On a busy node kubelet's own directories are born in strangers' windows too. The spec tells
-    /// whether a container mounts this one or something in it, but only once it is being started.
-    fn mounts(&self, id: &OsStr, path: &Path, by_handle: &Path) -> Option<bool> {
-        let identity = |path: &Path| fs::metadata(path).ok().as_ref().map(inode);
         // The name comes first, so that a stranger's hung mount is seldom touched.
         let is_it = |other: &Path| {
-            other.file_name() == path.file_name() && identity(other) == identity(by_handle)
+            other.file_name() == path.file_name()
+                && fs::metadata(other).is_ok_and(|it| inode(&it) == directory.inode)
         };
-        let plan = bundle::read_plan(&self.bundles.join(id)).ok()?;
-        Some(plan.bind_sources().flat_map(Path::ancestors).any(is_it))
+        let mounts_it = |it: &&Neighbour| {
+            // One that was running before holds whatever had that name then.
+            let is_late_enough = it.mounted.is_none() || it.mounted > born || it.began >= born;
+            is_late_enough && it.sources.iter().flat_map(|it| it.ancestors()).any(is_it)
+        };
+        let neighbours = self.neighbours.get_or_init(|| self.read_neighbours());
+        let users: Vec<_> = neighbours.iter().filter(mounts_it).map(|it| &*it.id).collect();
+        // On a busy node kubelet's own directories are born in strangers' windows too.
+        let is_stranger =
+            |id: &OsStr| !users.contains(&id) && neighbours.iter().any(|it| it.id == id);
+        let witnesses =
+            self.witnesses(&directory).map(|(id, _)| &**id).filter(|id| !is_stranger(id));
+        let (own, others): (Vec<_>, Vec<_>) = witnesses.partition(|id| *id == self.id);
+        let evidence = Evidence {
+            is_ours: !own.is_empty() || has_replaced,
+            witnesses: others.into_iter().map(|id| self.cri.stage(id)).collect(),
+            is_newer_than_pod: self.pod_began.is_some_and(|began| born >= Some(began)),
+            is_mounted: users.iter().any(|id| self.cri.stage(id) == Stage::Running),
+            was_seen: neighbours
+                .iter()
+                .flat_map(|it| &it.seen)
+                .any(|it| it.directory == Some((directory.inode, born))),
+        };
+        Some((directory, evidence.claim()))
     }
 
-    /// Whether it has neither been started, nor failed to.
-    fn is_waiting(&self, id: &OsStr) -> bool {
-        let status = fs::read(self.root.join(id).join("status")).unwrap_or_default();
-        let status: serde_json::Value = serde_json::from_slice(&status).unwrap_or_default();
-        ["StartedAt", "FinishedAt"].iter().all(|time| status[time].as_i64().unwrap_or(0) == 0)
+    /// The containers that were being created when `directory` was born.
+    fn witnesses(&self, directory: &Directory) -> impl Iterator<Item = &(OsString, Window)> {
+        let windows = self.windows.get_or_init(|| self.cri.windows().collect());
+        windows.iter().filter(|(_, window)| window.saw_birth_of(directory))
+    }
+
+    fn read_neighbours(&self) -> Vec<Neighbour> {
+        let read = |bundle: PathBuf| {
+            let id = bundle.file_name().filter(|id| *id != self.id)?.to_owned();
+            let sources = bundle::read_sketch(&bundle).ok()?.mounts.into_iter().map(|it| it.source);
+            let written = |file| bundle.join(file).metadata().ok()?.modified().ok();
+            Some(Neighbour {
+                began: written("config.json"),
+                mounted: written("init.pid"),
+                id,
+                sources: sources.collect(),
+                seen: seen::load(&bundle).unwrap_or_default(),
+            })
+        };
+        files::list(&self.cri.bundles).into_iter().flatten().filter_map(read).collect()
     }
 }
 
-/// Whether `rmdir` alone could remove the whole tree. One with more entries than `budget` is no
-/// work of containerd's.
-fn holds_only_directories(path: &Path, budget: &mut u32) -> bool {
-    fs::read_dir(path).into_iter().flatten().flatten().all(|entry| {
-        *budget = budget.saturating_sub(1);
-        *budget > 0
-            && entry.file_type().is_ok_and(|kind| kind.is_dir())
-            && holds_only_directories(&entry.path(), budget)
-    })
+/// Another shim's undo may take a directory while it is being judged, and its evidence with it.
+fn is_removed(directory: &File) -> bool {
+    directory.metadata().is_ok_and(|it| it.is_dir() && it.nlink() == 0)
 }
 
-fn inode(file: &Metadata) -> Inode {
-    Inode { device: file.dev(), number: file.ino() }
+fn is_empty(directory: &File) -> bool {
+    fs::read_dir(through(directory)).is_ok_and(|mut entries| entries.next().is_none())
 }
 
-fn through(handle: &impl AsRawFd) -> PathBuf {
-    format!("/proc/self/fd/{}", handle.as_raw_fd()).into()
+fn open(directory: &Path, flags: i32) -> io::Result<File> {
+    File::options()
+        .read(true)
+        .custom_flags(libc::O_PATH | libc::O_DIRECTORY | flags)
+        .open(directory)
 }

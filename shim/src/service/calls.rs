@@ -6,19 +6,17 @@ use containerd_shim_protos::api::{self, Empty};
 use containerd_shim_protos::shim::oci::ProcessDetails;
 use protobuf::Message;
 
+use super::options::Options;
 use super::{Shim, any, metrics, pid_number};
-use crate::bootstrap::options::Options;
 use crate::engine::snapshot::SnapshotMount;
 use crate::error::{Context, Error, Kind, Result};
-use crate::names;
 use crate::stdio::Targets;
-use crate::task::host::Caller;
-use crate::task::{self, Status};
+use crate::task::caller::Caller;
+use crate::task::state::Status;
+use crate::{hostpath, names, task};
 
 macro_rules! methods {
     ($($name:literal => $handler:ident,)*) => {
-        pub(super) const METHODS: &[&str] = &[$($name),*];
-
         pub(super) async fn dispatch(shim: &Shim, method: &str, payload: &[u8], caller: &Caller) -> Result<Vec<u8>> {
             match method {
                 // Boxed, so that a Wait does not hold the memory that a Create needs.
@@ -59,9 +57,6 @@ async fn create(
 ) -> Result<api::CreateTaskResponse> {
     let api::CreateTaskRequest { id, bundle, rootfs, terminal, stdin, stdout, stderr, .. } =
         request;
-    if !request.checkpoint.is_empty() {
-        return Err(Error::new(Kind::Unimplemented, "restoring a checkpoint is not supported"));
-    }
     let bundle = PathBuf::from(bundle);
     if !bundle.is_absolute() {
         return Err(Error::new(
@@ -69,7 +64,14 @@ async fn create(
             format_args!("the bundle {bundle:?} is not an absolute path"),
         ));
     }
-    let options = Options::decode(&request.options).context("runtime options")?;
+    let options = match request.checkpoint.is_empty() {
+        true => Options::decode(&request.options).context("runtime options"),
+        false => Err(Error::new(Kind::Unimplemented, "restoring a checkpoint is not supported")),
+    };
+    if options.is_err() && shim.host.task(&id).is_err() {
+        hostpath::undo_in_helper(&id, &bundle, None).await;
+    }
+    let options = options?;
     let mount = |mount: api::Mount| SnapshotMount {
         kind: mount.type_,
         source: mount.source,
@@ -101,8 +103,9 @@ async fn start(
 async fn state(shim: &Shim, request: api::StateRequest, _: &Caller) -> Result<api::StateResponse> {
     let task = shim.host.task(&request.id)?;
     let process = task.process(&request.exec_id)?;
-    let Targets { stdin, stdout, stderr, terminal } = process.targets.clone();
-    let status = match task.status(&process) {
+    task.end_if_discarded(&process).await;
+    let (status, Targets { stdin, stdout, stderr, terminal }) = task.describe(&request.exec_id)?;
+    let status = match status {
         Status::Created => api::Status::CREATED,
         Status::Running => api::Status::RUNNING,
         Status::Paused => api::Status::PAUSED,
@@ -131,7 +134,7 @@ async fn wait(
     caller: &Caller,
 ) -> Result<api::WaitResponse> {
     let process = shim.host.task(&request.id)?.process(&request.exec_id)?;
-    let exit = caller.while_waiting(async { Ok(process.stopped().await) }).await?;
+    let exit = caller.while_waiting(process.stopped()).await?;
     Ok(api::WaitResponse {
         exit_status: exit.status,
         exited_at: Some(exit.at.into()).into(),
@@ -139,18 +142,23 @@ async fn wait(
     })
 }
 
-async fn kill(shim: &Shim, request: api::KillRequest, _: &Caller) -> Result<Empty> {
-    shim.host.task(&request.id)?.kill(&request.exec_id, request.signal, request.all).map(empty)
+async fn kill(shim: &Shim, request: api::KillRequest, caller: &Caller) -> Result<Empty> {
+    let task = shim.host.task(&request.id)?;
+    match task.kill(&request.exec_id, request.signal, request.all) {
+        // This very call may be what has ended the process.
+        Err(error) if caller.is_replayed && error.kind == Kind::NotFound => Ok(Empty::new()),
+        result => result.map(empty),
+    }
 }
 
 async fn delete(
     shim: &Shim,
     request: api::DeleteRequest,
-    _: &Caller,
+    caller: &Caller,
 ) -> Result<api::DeleteResponse> {
     let (pid, exit) = match request.exec_id.as_str() {
         "" => shim.host.delete(&request.id).await?,
-        exec_id => shim.host.task(&request.id)?.delete_exec(exec_id).await?,
+        exec_id => shim.host.task(&request.id)?.delete_exec(exec_id, caller).await?,
     };
     Ok(api::DeleteResponse {
         pid: pid_number(pid),
@@ -166,7 +174,8 @@ async fn exec(shim: &Shim, request: api::ExecProcessRequest, caller: &Caller) ->
     let targets = Targets { stdin, stdout, stderr, terminal };
     shim.host
         .task(&id)?
-        .add_exec(exec_id, targets, spec.unwrap_or_default().value, caller)
+        .add_exec(&exec_id, targets, spec.unwrap_or_default().value, caller)
+        .await
         .map(empty)
 }
 
@@ -180,7 +189,7 @@ async fn pids(shim: &Shim, request: api::PidsRequest, _: &Caller) -> Result<api:
             ..Default::default()
         })
     };
-    let processes = shim.host.task(&request.id)?.pids().into_iter().map(describe);
+    let processes = shim.host.task(&request.id)?.pids()?.into_iter().map(describe);
     Ok(api::PidsResponse { processes: processes.collect::<Result<_>>()?, ..Default::default() })
 }
 
@@ -197,6 +206,7 @@ async fn update(shim: &Shim, request: api::UpdateTaskRequest, _: &Caller) -> Res
 }
 
 async fn stats(shim: &Shim, request: api::StatsRequest, _: &Caller) -> Result<api::StatsResponse> {
+    crate::crash::point("stats-asked");
     let stats = metrics::collect(&shim.host.task(&request.id)?.record.cgroup)?;
     Ok(api::StatsResponse { stats: Some(stats).into(), ..Default::default() })
 }
@@ -208,11 +218,11 @@ async fn resize_pty(shim: &Shim, request: api::ResizePtyRequest, _: &Caller) -> 
 }
 
 async fn close_io(shim: &Shim, request: api::CloseIORequest, _: &Caller) -> Result<Empty> {
-    let process = shim.host.task(&request.id)?.process(&request.exec_id)?;
-    if request.stdin {
-        process.close_input();
+    let task = shim.host.task(&request.id)?;
+    match request.stdin {
+        true => task.close_input(&request.exec_id).map(empty),
+        false => task.process(&request.exec_id).map(|_| Empty::new()),
     }
-    Ok(Empty::new())
 }
 
 async fn checkpoint(_: &Shim, _: api::CheckpointTaskRequest, _: &Caller) -> Result<Empty> {

@@ -1,104 +1,146 @@
-//! Accepting clients, and knowing how many there are.
+//! Accepting clients, and moving frames between each and its [journal](super::journal).
 
-use std::io;
-use std::os::fd::{AsFd, OwnedFd, RawFd};
-use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::collections::BTreeSet;
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::rc::Rc;
 use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::watch;
-use ttrpc::asynchronous::transport::Listener;
+use nix::sys::socket::{UnixAddr, getsockname, getsockopt, sockopt};
+use nix::sys::stat::fstat;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::{Notify, watch};
+use tokio::time::sleep;
 
-use crate::error::Result;
-use crate::sys;
+use super::journal::{Frame, Journal};
+use crate::error::{Context, Result};
+use crate::saved::{or_make_way, strays};
+use crate::sys::table::Fixed;
+use crate::{crash, sys};
 
-/// Each fork copies the table up to here. It leaves room for 50 execs at once, or more.
-const LOWEST_SOCKET: RawFd = 1000;
+/// A client that leaves more than this unread gets to make no further calls.
+const BACKLOG: u64 = 1 << 20;
+/// For when descriptors or memory are short. Trying again at once would spin.
+const RETRY: Duration = Duration::from_millis(100);
 
-#[derive(Clone, Copy, Default)]
-pub(super) struct Clients {
-    pub connected: usize,
-    pub ever: bool,
+pub(super) struct Connection {
+    pub journal: Journal,
+    /// It closes when the connection is dropped.
+    pub presence: watch::Sender<()>,
+    is_backed_up: Notify,
 }
 
-struct Connection {
-    stream: UnixStream,
-    clients: watch::Sender<Clients>,
-}
+pub(super) struct Listener(tokio::net::UnixListener);
 
-pub(super) fn accept(
-    listener: std::os::unix::net::UnixListener,
-) -> Result<(Listener, watch::Receiver<Clients>)> {
-    listener.set_nonblocking(true)?;
-    let listener: std::os::unix::net::UnixListener = above_the_pipes(listener.into()).into();
-    let (clients, watcher) = watch::channel(Clients::default());
-    let state = (UnixListener::from_std(listener)?, clients);
-    let connections = futures_util::stream::unfold(state, |(listener, clients)| async {
-        let stream = next_peer(&listener).await;
-        crate::crash::point("connected");
-        clients.send_modify(|clients| {
-            *clients = Clients { connected: clients.connected + 1, ever: true }
-        });
-        Some((Ok(Connection { stream, clients: clients.clone() }), (listener, clients)))
-    });
-    Ok((Listener::new(connections), watcher))
-}
+impl Listener {
+    pub fn new(listener: Fixed) -> Result<Self> {
+        let copy = listener.as_fd().try_clone_to_owned()?;
+        Ok(Self(tokio::net::UnixListener::from_std(copy.into())?))
+    }
 
-async fn next_peer(listener: &UnixListener) -> UnixStream {
-    let own_uid = nix::unistd::geteuid().as_raw();
-    loop {
-        let accepted = listener.accept().await.and_then(|(stream, _)| {
-            UnixStream::from_std(above_the_pipes(stream.into_std()?.into()).into())
-        });
-        match accepted {
-            Ok(stream) if stream.peer_cred().is_ok_and(|peer| peer.uid() == own_uid) => {
-                return stream;
+    pub async fn next_client(&self) -> OwnedFd {
+        loop {
+            match self.0.accept().await.and_then(|(stream, _)| stream.into_std()) {
+                Ok(stream) => return stream.into(),
+                Err(_) => sleep(RETRY).await,
             }
-            Ok(_) => log::warn!("refused a client with another uid"),
-            // Out of descriptors, most likely. Trying again at once would spin.
-            Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+    }
+
+    /// Those that an earlier server has accepted, and has died before it had a journal for.
+    pub fn stray_clients(&self, journals: &[Rc<Connection>]) -> Vec<OwnedFd> {
+        let name = |socket: &dyn AsRawFd| getsockname::<UnixAddr>(socket.as_raw_fd()).ok();
+        let mut known: BTreeSet<_> = journals.iter().map(|it| it.journal.socket_inode()).collect();
+        strays::pick(|fd| {
+            name(fd) == name(&self.0)
+                && getsockopt(fd, sockopt::AcceptConn) == Ok(false)
+                && known.insert(fstat(fd).ok().map(|stat| stat.st_ino))
+        })
+    }
+}
+
+impl Connection {
+    pub fn new(journal: Journal) -> Rc<Self> {
+        Rc::new(Self { journal, presence: watch::Sender::new(()), is_backed_up: Notify::new() })
+    }
+
+    /// `None` for a client that may not call.
+    pub async fn admit(socket: OwnedFd) -> Option<Rc<Self>> {
+        crash::point("connected");
+        let uid = getsockopt(&socket, sockopt::PeerCredentials).map(|peer| peer.uid());
+        if uid != Ok(nix::unistd::geteuid().as_raw()) {
+            log::warn!("refused a client with another uid");
+            return None;
+        }
+        Some(Self::new(retry(|| Journal::new(&socket)).await))
+    }
+
+    pub fn take_frames(&self) -> Vec<Frame> {
+        or_make_way(self.journal.take_frames().context("take calls from the journal"))
+    }
+
+    pub fn queue(&self, stream: u32, body: &[u8]) {
+        or_make_way(self.journal.queue(stream, body).context("put an answer in the journal"));
+    }
+
+    /// Commits, and sends what is queued: now if it can, or else later.
+    pub fn flush(&self) {
+        if self.journal.send().is_err() {
+            self.is_backed_up.notify_one();
+        }
+    }
+
+    /// Passes each batch of frames to `take`, and returns when the client has left.
+    pub async fn serve(&self, take: impl Fn(Vec<Frame>)) {
+        let both = Interest::READABLE | Interest::WRITABLE;
+        let kept = self.journal.socket();
+        let socket = retry(|| Ok(sys::io::watch_borrowed(kept.as_fd(), both)?)).await;
+        let receive = || self.journal.receive();
+        let send = || self.journal.send().map(|()| true);
+        loop {
+            let unsent = self.journal.unsent().unwrap_or(0);
+            let is_open = tokio::select! {
+                biased;
+                is_open = when_ready(&socket, Interest::WRITABLE, send), if unsent > 0 => is_open,
+                is_open = when_ready(&socket, Interest::READABLE, receive), if unsent < BACKLOG => is_open,
+                () = self.is_backed_up.notified() => continue,
+            };
+            if !is_open {
+                return;
+            }
+            take(self.take_frames());
         }
     }
 }
 
-/// A killed process's descriptors are released from the highest down, and a container can make
-/// that stop at one of its pipes. containerd must first have seen the shim go, to have it killed.
-fn above_the_pipes(socket: OwnedFd) -> OwnedFd {
-    sys::io::duplicate_from(socket.as_fd(), LOWEST_SOCKET).unwrap_or(socket)
-}
-
-impl Drop for Connection {
-    fn drop(&mut self) {
-        self.clients.send_modify(|clients| clients.connected -= 1);
+/// Returns whether the client is still there. A closed connection is final, so no trouble of the
+/// shim's own may close it.
+async fn when_ready(
+    socket: &AsyncFd<BorrowedFd<'_>>,
+    interest: Interest,
+    work: impl Fn() -> io::Result<bool>,
+) -> bool {
+    match socket.async_io(interest, |_| work()).await {
+        Ok(is_open) => is_open,
+        Err(error)
+            if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) =>
+        {
+            false
+        }
+        Err(error) => {
+            log::debug!("a connection has to wait: {error}");
+            sleep(RETRY).await;
+            true
+        }
     }
 }
 
-impl AsyncRead for Connection {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        context: &mut Context,
-        buffer: &mut ReadBuf,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(context, buffer)
-    }
-}
-
-impl AsyncWrite for Connection {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        context: &mut Context,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(context, bytes)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(context)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
+async fn retry<T>(work: impl Fn() -> Result<T>) -> T {
+    loop {
+        match work() {
+            Ok(done) => return done,
+            Err(_) => sleep(RETRY).await,
+        }
     }
 }

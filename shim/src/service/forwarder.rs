@@ -11,20 +11,23 @@ use protobuf::Message;
 use tokio::net::UnixStream;
 use ttrpc::asynchronous::Client;
 
-use super::{any, pid_number};
+use super::any;
 use crate::error::{Context, Result};
 use crate::task::events::{Entry, Event};
-use crate::task::host::Host;
+use crate::task::shared::Shared;
+use crate::{crash, saved};
 
 const CALL_LIMIT: Duration = Duration::from_secs(5);
 
-pub(super) async fn run(host: Rc<Host>, address: Option<PathBuf>) {
+pub(super) async fn run(shared: Rc<Shared>, address: Option<PathBuf>) {
     let mut client = None;
     loop {
-        let entry = host.events.next().await;
-        if let Some((address, request)) =
-            address.as_ref().zip(encode(&entry, &host.namespace).or_warn("encode an event"))
-        {
+        let entry = shared.events.next().await;
+        let request = encode(&entry.get(), &shared.namespace).or_warn("encode an event");
+        drop(entry);
+        // What containerd has been told must hold for the next server too.
+        saved::commit();
+        if let Some((address, request)) = address.as_ref().zip(request) {
             let mut pause = Duration::from_millis(10);
             while let Err(error) = forward(&mut client, address, request.clone()).await {
                 log::debug!("an event has to wait: {error}");
@@ -32,7 +35,8 @@ pub(super) async fn run(host: Rc<Host>, address: Option<PathBuf>) {
                 pause = (pause * 2).min(Duration::from_secs(1));
             }
         }
-        host.events.done(&entry);
+        crash::point("event-forwarded");
+        shared.events.done();
     }
 }
 
@@ -67,6 +71,7 @@ fn encode(entry: &Entry, namespace: &str) -> Result<Vec<u8>> {
             (topics::$topic, any(concat!("containerd.events.", stringify!($name)), &message)?)
         }};
     }
+    let pid_number = |pid: Option<i32>| pid.map_or(0, i32::unsigned_abs);
     let (topic, event) = match &entry.event {
         Event::Created { pid, bundle, rootfs, targets } => {
             let mounts = rootfs.iter().cloned().map(|mount| api::Mount {

@@ -1,79 +1,128 @@
 //! When the shim exits: never with a task that someone may ask for, and soon without one.
 
+use std::cell::Cell;
+use std::os::fd::AsFd;
+use std::path::PathBuf;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::connections::Clients;
-use crate::bootstrap::socket::Socket;
+use crate::error::Result;
+use crate::saved::{self, ROOT, Savable, Saved};
+use crate::socket::Socket;
+use crate::sys::table::Fixed;
 use crate::task::host::Host;
 
 const SECOND: Duration = Duration::from_secs(1);
 
 pub(super) struct Lifetime {
-    socket: Socket,
-    clients: watch::Receiver<Clients>,
-    asked: watch::Sender<Asked>,
+    saved: Saved<History>,
+    clients: Cell<usize>,
+    changes: watch::Sender<()>,
 }
 
-#[derive(Clone, Copy, Default)]
-struct Asked {
-    to_shut_down: bool,
-    to_terminate: bool,
+#[derive(Serialize, Deserialize)]
+struct History {
+    socket: Socket,
+    signs: Signs,
+}
+
+impl Savable for History {
+    const KIND: &str = "lifetime";
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+struct Signs {
+    had_client: bool,
+    had_task: bool,
+    asked_to_shut_down: bool,
+    asked_to_terminate: bool,
 }
 
 impl Lifetime {
-    pub fn new(socket: Socket, clients: watch::Receiver<Clients>) -> Self {
-        Self { socket, clients, asked: watch::Sender::default() }
+    pub fn restore(listener: Fixed) -> Result<Self> {
+        let first = || -> Result<_> {
+            let socket = Socket::of(&listener.as_fd().try_clone_to_owned()?.into())?;
+            Ok(Saved::new(ROOT, History { socket, signs: Signs::default() }))
+        };
+        let saved = Saved::restore(ROOT)?.map_or_else(first, Ok)?;
+        Ok(Self { saved, clients: 0.into(), changes: watch::Sender::new(()) })
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.saved.get().socket.path.clone()
+    }
+
+    pub fn client_came(&self) {
+        self.clients.update(|count| count + 1);
+    }
+
+    pub fn client_was_admitted(&self) {
+        self.note(|signs| signs.had_client = true);
+    }
+
+    pub fn client_left(&self) {
+        self.clients.update(|count| count - 1);
+        self.changes.send_replace(());
     }
 
     pub fn ask_to_terminate(&self) {
-        self.asked.send_modify(|asked| asked.to_terminate = true);
+        self.note(|signs| signs.asked_to_terminate = true);
     }
 
     /// containerd runs `delete` and publishes its own events as soon as this is answered.
     pub async fn ask_to_shut_down(&self, host: &Host) {
         if host.is_empty() {
-            host.events.flush(2 * SECOND).await;
+            let _ = tokio::time::timeout(2 * SECOND, host.shared.events.flush()).await;
         }
         if host.is_empty() {
-            self.socket.remove();
+            self.saved.get().socket.remove();
         }
-        self.asked.send_modify(|asked| asked.to_shut_down = true);
+        self.note(|signs| signs.asked_to_shut_down = true);
     }
 
     pub async fn until_unwanted(&self, host: &Host) {
-        let (mut clients, mut asked, mut tasks) =
-            (self.clients.clone(), self.asked.subscribe(), host.changes());
-        let mut was_used = false;
+        let (mut changes, mut tasks, mut looks) = (self.changes.subscribe(), host.changes(), 0);
         loop {
-            let (now, wish) = (*clients.borrow_and_update(), *asked.borrow_and_update());
-            let is_alone = now.connected == 0;
-            if wish.to_terminate && is_alone && !host.has_live_process() {
+            changes.mark_unchanged();
+            let (signs, is_alone) = (self.saved.get().signs, self.clients.get() == 0);
+            if signs.asked_to_terminate && is_alone && !host.has_live_process() {
                 break;
             }
             let patience = match host.is_empty() {
-                // containerd may come back without some of our tasks, or have had one killed.
-                false => (is_alone || host.has_stopped_task()).then_some(2 * SECOND),
-                true if is_alone && now.ever => break,
-                true if wish.to_shut_down => Some(SECOND),
+                // containerd may come back without some of our tasks.
+                false if is_alone => Some(2 * SECOND),
+                // It may have had one killed. One that it keeps should cost next to nothing.
+                false => host.has_stopped_task().then(|| SECOND * (2 << looks.min(8))),
+                true if is_alone && signs.had_client => break,
+                true if signs.asked_to_shut_down => Some(SECOND),
                 // The Shutdown never came, or the client.
-                true if was_used || is_alone => Some(5 * SECOND),
+                true if signs.had_task || is_alone => Some(5 * SECOND),
                 // The Create never came.
                 true => Some(60 * SECOND),
             };
             tokio::select! {
-                _ = clients.changed() => {}
-                _ = asked.changed() => {}
-                _ = tasks.changed() => was_used = true,
+                _ = changes.changed() => {}
+                _ = tasks.changed() => {
+                    self.note(|signs| signs.had_task = true);
+                    looks = 0;
+                }
                 () = tokio::time::sleep(patience.unwrap_or_default()), if patience.is_some() => {
                     if host.is_empty() {
                         break;
                     }
+                    looks += u32::from(!is_alone);
                     Box::pin(host.delete_forgotten()).await;
                 }
             }
         }
-        self.socket.remove();
+        saved::commit();
+        self.saved.get().socket.remove();
+    }
+
+    fn note(&self, change: impl FnOnce(&mut Signs)) {
+        self.saved.update(|history| change(&mut history.signs));
+        self.changes.send_replace(());
     }
 }

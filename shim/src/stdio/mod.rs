@@ -1,40 +1,39 @@
 //! A process's input and output, between it and wherever the client wants them.
 //!
-//! The process only ever gets pipes or a terminal of its own, and the shim relays. So a reader that
-//! leaves never causes SIGPIPE, and a child that lingers holds back the end of the output
-//! only while it keeps the pipe [locked](relay).
+//! The process only ever gets pipes or a terminal of its own, and a [`copier`] moves the bytes. So a
+//! reader that leaves causes no SIGPIPE, and nothing that the process does can block the shim.
 
-mod closer;
+mod copier;
+mod custody;
+mod file_logger;
+mod lane;
 mod loggers;
-mod pump;
-mod relay;
 mod sink;
 
-use std::cell::RefCell;
-use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
-use std::rc::{Rc, Weak};
+use std::path::PathBuf;
+use std::rc::Rc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::fcntl::OFlag;
 use nix::unistd;
-use tokio::sync::watch;
+use serde::{Deserialize, Serialize};
 use tokio::task::spawn_local;
 use tokio::time::{Instant, timeout};
 
+use self::custody::{Custody, Streams as Held};
+use self::lane::{Kind, Lane};
 use self::loggers::Logger;
-use self::relay::Relay;
 use self::sink::Sink;
 use crate::engine::Streams;
 use crate::error::{Context, Result};
+use crate::saved::{Kept, Key, Saved};
 use crate::sys;
 
-/// How long the children of an ended process may go on writing to its output.
-const LINGER: Duration = Duration::from_secs(1);
+const READY_LIMIT: Duration = Duration::from_secs(30);
 
 /// As the client named them. It reattaches with the very same strings.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Targets {
     pub stdin: String,
     pub stdout: String,
@@ -42,205 +41,239 @@ pub struct Targets {
     pub terminal: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Phase {
-    Running,
-    /// The process has ended, or its terminal is being hung up.
-    Ended,
-    Deleted,
-}
-
 /// Everything opened, for a process that does not exist yet.
 pub struct Prepared {
-    terminal: bool,
-    input: Option<Input>,
-    sinks: [Option<Sink>; 2],
-    logger: Option<Logger>,
-    /// The process's and the shim's ends of the three pipes.
-    theirs: [Option<OwnedFd>; 3],
-    ours: [Option<OwnedFd>; 3],
+    io: Io,
+    ends: Ends,
 }
 
-struct Input {
-    fifo: OwnedFd,
-    /// While the shim is a writer too, a client that leaves or restarts is no end of input.
-    writer: OwnedFd,
+enum Ends {
+    /// The process's.
+    Pipes([Option<OwnedFd>; 3]),
+    /// The client's input and output, until there is a terminal to join them to.
+    Terminal(Option<OwnedFd>, Option<Sink>),
 }
 
-/// The relays of a live process.
+/// The streams of a live process. Dropping this closes them.
 pub struct Io {
-    phase: watch::Sender<Phase>,
-    /// Each stream of output holds a receiver until it has been passed on.
-    flowing: watch::Sender<()>,
-    input_writer: RefCell<Option<OwnedFd>>,
-    console: Weak<File>,
-    logger: RefCell<Option<Logger>>,
+    custody: Rc<Custody>,
+    logger: Option<Rc<Logger>>,
 }
 
 impl Prepared {
-    pub async fn open(targets: &Targets, namespace: &str, id: &str) -> Result<Self> {
-        let input = (!targets.stdin.is_empty()).then(|| {
-            let opened =
-                sink::open_fifo(&targets.stdin).map(|(fifo, writer)| Input { fifo, writer });
-            opened.context(format_args!("open stdin {:?}", targets.stdin))
-        });
-        let input = input.transpose()?;
+    /// `name` is the process's, for the log. They are saved under `owner`.
+    pub async fn open(
+        targets: &Targets,
+        namespace: &str,
+        id: &str,
+        name: String,
+        owner: Key,
+    ) -> Result<Self> {
+        let input = (!targets.stdin.is_empty()).then(|| sink::open_fifo(&targets.stdin));
+        let input = input.transpose().context(format_args!("open stdin {:?}", targets.stdin))?;
+        let (input, input_writer) = input.unzip();
         let (sinks, logger) = sink::open(targets, namespace, id).await?;
-        let (mut theirs, mut ours) = ([None, None, None], [None, None, None]);
-        let wanted = [input.is_some(), sinks[0].is_some(), sinks[1].is_some()];
-        for stream in (0..3).filter(|stream| wanted[*stream] && !targets.terminal) {
-            let (read, write) = unistd::pipe2(OFlag::O_CLOEXEC).context("create a pipe")?;
-            let (process_end, shim_end) = if stream == 0 { (read, write) } else { (write, read) };
-            (theirs[stream], ours[stream]) = (Some(process_end), Some(shim_end));
+        let held = Held {
+            name,
+            fifos: sinks.each_ref().map(|sink| sink.as_ref()?.fifo.clone()),
+            input_writer: input_writer.map(Kept::new),
+            ..Held::default()
+        };
+        let held = Saved::new(owner, held);
+        let logger = logger.map(|logger| Logger::new(Saved::new(held.key(), logger)));
+        logger.iter().for_each(Logger::resume);
+        let io = Io { custody: Custody::new(held), logger };
+        let [stdout, stderr] = sinks;
+        if targets.terminal {
+            return Ok(Self { io, ends: Ends::Terminal(input, stdout) });
         }
-        Ok(Self { terminal: targets.terminal, input, sinks, logger, theirs, ours })
+
+        let pipe = || unistd::pipe2(OFlag::O_CLOEXEC).context("create a pipe");
+        let (mut theirs, mut lanes) = ([None, None, None], [None, None, None]);
+        if let Some(fifo) = input {
+            let (read, write) = pipe()?;
+            (theirs[0], lanes[0]) = (Some(read), Some(Lane::new(fifo, Some(write), Kind::Input)?));
+        }
+        for (index, sink) in [(1, stdout), (2, stderr)] {
+            if sink.is_some() {
+                let (read, write) = pipe()?;
+                (theirs[index], lanes[index]) = (Some(write), Some(output_lane(read, sink)?));
+            }
+        }
+        // The copier starts while the process is being built.
+        io.start(lanes);
+        Ok(Self { io, ends: Ends::Pipes(theirs) })
     }
 
     pub fn streams(&self) -> Streams<'_> {
-        if self.terminal {
-            return Streams::Terminal;
+        match &self.ends {
+            Ends::Pipes(theirs) => {
+                Streams::Pipes(theirs.each_ref().map(|end| end.as_ref().map(AsFd::as_fd)))
+            }
+            Ends::Terminal(..) => Streams::Terminal,
         }
-        Streams::Pipes(self.theirs.each_ref().map(|end| end.as_ref().map(AsFd::as_fd)))
     }
 
-    /// Starts relaying. `console` is the master of the process's terminal, if it has one.
-    pub fn connect(self, console: Option<OwnedFd>) -> Result<Io> {
-        let (phase, _) = watch::channel(Phase::Running);
-        if let Some(master) = &console {
-            // A process may close its terminal and open it again. Meanwhile the master would end.
-            let (held, phase) = (sys::io::open_terminal_peer(master)?, phase.subscribe());
-            spawn_local(async move {
-                reached(&phase, Phase::Ended).await;
-                drop(held);
-            });
-        }
-        let console = console.map(non_blocking).transpose()?;
-        let [stdin, stdout, stderr] = self.ours.map(|end| end.map(non_blocking).transpose());
-        let [out_sink, err_sink] = self.sinks;
-
-        let is_terminal = console.is_some();
-        let mut input_writer = None;
-        if let Some((input, to)) = self.input.zip(console.clone().or(stdin?)) {
-            let relay = Relay::new(non_blocking(input.fifo)?, Some(to.clone()));
-            let relaying = relay_input(relay, phase.clone(), is_terminal);
-            spawn_local(relaying.then(|()| closer::close(vec![to])));
-            input_writer = Some(input.writer);
-        }
-        let weak_console = console.as_ref().map(Rc::downgrade).unwrap_or_default();
-        let (flowing, _) = watch::channel(());
-        for (from, sink) in [(console.or(stdout?), out_sink), (stderr?, err_sink)] {
-            if let Some(from) = from {
-                let relaying = relay_output(
-                    from.clone(),
-                    sink,
-                    phase.subscribe(),
-                    flowing.subscribe(),
-                    is_terminal,
-                );
-                spawn_local(relaying.then(|()| closer::close_soon(from)));
+    /// Returns once the streams need no further fork. `console` is the master of the terminal.
+    pub async fn connect(self, console: Option<OwnedFd>) -> Result<Io> {
+        let Self { io, ends } = self;
+        match (ends, console) {
+            (Ends::Terminal(input, sink), Some(master)) => {
+                let terminal = sys::io::open_terminal_peer(&master)?;
+                let input =
+                    input.map(|fifo| Lane::new(fifo, Some(master.try_clone()?), Kind::Input));
+                let lanes =
+                    [input.transpose()?, Some(output_lane(master.try_clone()?, sink)?), None];
+                let ends = (Some(Kept::new(master)), Some(Kept::new(terminal)));
+                io.custody.held.update(|held| (held.console, held.terminal) = ends);
+                io.start(lanes);
             }
+            (theirs, _) => drop(theirs),
         }
-        Ok(Io {
-            phase,
-            flowing,
-            input_writer: input_writer.into(),
-            console: weak_console,
-            logger: self.logger.into(),
-        })
+        let mut outcome = io.custody.outcome.subscribe();
+        let started = timeout(READY_LIMIT, outcome.wait_for(Option::is_some)).await;
+        let started = started.ok().and_then(|outcome| outcome.ok()?.clone());
+        started.unwrap_or(Err(nix::errno::Errno::ETIMEDOUT.into())).context("start its copier")?;
+        io.custody.look_for_reader();
+        Ok(io)
     }
 }
 
 impl Io {
+    /// Those that an earlier server has saved under `owner`.
+    pub fn restore(owner: Key) -> Result<Option<Self>> {
+        let Some(held) = Saved::<Held>::restore(owner)? else { return Ok(None) };
+        let logger = Saved::restore(held.key())?.map(Logger::new);
+        Ok(Some(Self { custody: Custody::new(held), logger }))
+    }
+
+    pub fn resume(&self) {
+        self.logger.iter().for_each(Logger::resume);
+        let held = self.custody.held.get();
+        if held.lanes.iter().any(Option::is_some) || held.copier.is_some() || held.console.is_some()
+        {
+            spawn_local(self.custody.clone().keep_copying());
+        }
+    }
+
+    /// Lets bytes flow, once the process is saved. Until then input stays in the client's fifo,
+    /// where it is still there for a process that is built again.
+    pub fn begin(&self) {
+        self.custody.wish(|wish| wish.begin = true);
+    }
+
     /// The process sees the end of its input once the client has closed its end too.
     pub fn close_input(&self) {
-        self.input_writer.take();
+        if self.custody.held.get().input_writer.is_some() {
+            self.custody.held.update(|held| held.input_writer = None);
+        }
     }
 
     pub fn resize(&self, rows: u16, columns: u16) -> Result<()> {
-        let Some(console) = self.console.upgrade() else { return Ok(()) };
-        sys::io::set_terminal_size(&*console, rows, columns).context("resize the terminal")
+        let Some(console) = &self.custody.held.get().console else { return Ok(()) };
+        sys::io::set_terminal_size(console, rows, columns).context("resize the terminal")
     }
 
-    pub fn process_ended(&self) {
-        end(&self.phase);
-    }
-
-    pub async fn output_passed_on(&self) {
-        self.flowing.closed().await;
-    }
-
-    /// Hands over what can be handed over without waiting for a reader, and stops the logger.
-    pub async fn close(&self, limit: Duration) {
+    /// The process has ended, and its output ends with what it has written.
+    pub fn finish(&self) {
+        self.custody.held.update(|held| held.terminal = None);
         self.close_input();
-        self.phase.send_replace(Phase::Deleted);
-        let start = Instant::now();
-        // A relay may be waiting for a pipe that a leftover child keeps locked.
-        let _ = timeout(limit / 2, self.phase.closed()).await;
-        if let Some(logger) = self.logger.take() {
-            logger.stop(limit.saturating_sub(start.elapsed())).await;
+        self.custody.wish(|wish| (wish.has_ended, wish.finish) = (true, true));
+    }
+
+    /// The process has ended, and its children may write on, for as long as someone reads.
+    pub fn follow_children(&self) {
+        // As under runc, a terminal goes with its process.
+        if self.custody.held.get().terminal.is_some() {
+            self.finish();
         }
+        self.custody.look_for_reader();
+        self.custody.wish(|wish| (wish.has_ended, wish.follows_reader) = (true, true));
+    }
+
+    /// Ends the output for its reader. For `time`, children that write on get no SIGPIPE.
+    pub fn cut_off(&self, time: Duration) {
+        if !self.custody.held.get().wish.finish {
+            self.custody.wish(|wish| wish.swallow_for = Some(time));
+        }
+        self.finish();
+    }
+
+    /// Output that has no reader may never end.
+    pub fn lacks_reader(&self) -> bool {
+        self.custody.has_reader() == Some(false)
+    }
+
+    /// Its client has removed the fifos.
+    pub fn is_discarded(&self) -> bool {
+        let is_gone = |fifo: &PathBuf| matches!(fifo.try_exists(), Ok(false));
+        self.custody.held.get().fifos.iter().flatten().next().is_some_and(is_gone)
+    }
+
+    pub async fn output_ended(&self) {
+        let _ = self.custody.outcome.subscribe().wait_for(|_| !self.custody.has_output()).await;
+    }
+
+    /// Returns once the client has read all output, has no reader, or has read nothing for `stall`.
+    pub async fn output_read(&self, stall: Duration) {
+        let (mut changes, fifos) =
+            (self.custody.outcome.subscribe(), self.custody.held.get().fifos.clone());
+        let (mut last, mut since, mut pause) =
+            ([None; 2], Instant::now(), Duration::from_millis(1));
+        loop {
+            let unread = fifos.each_ref().map(|fifo| fifo.as_deref().map_or(Some(0), sink::unread));
+            let is_pending = |index: usize| {
+                unread[index].is_some_and(|count| count > 0 || self.custody.is_flowing(index + 1))
+            };
+            if unread != last {
+                (last, since) = (unread, Instant::now());
+            }
+            if !(0..2).any(is_pending) || since.elapsed() > stall {
+                return;
+            }
+            // The kernel has no event for a pipe that has been emptied.
+            let _ = timeout(pause, changes.changed()).await;
+            pause = (pause * 2).min(Duration::from_millis(50));
+        }
+    }
+
+    /// Closes whatever is still open, and gives the logger `limit` to end.
+    pub async fn close(&self, limit: Duration) {
+        self.release();
+        if let Some(logger) = &self.logger {
+            logger.stop(limit).await;
+        }
+    }
+
+    fn start(&self, lanes: copier::Lanes) {
+        if lanes.iter().all(Option::is_none) {
+            self.custody.outcome.send_replace(Some(Ok(())));
+            return;
+        }
+        self.custody.held.update(|held| held.lanes = lanes);
+        spawn_local(self.custody.clone().keep_copying());
+    }
+
+    fn release(&self) {
+        self.finish();
+        self.custody.wish(|wish| wish.close = true);
     }
 }
 
 impl Drop for Io {
     fn drop(&mut self) {
-        self.phase.send_replace(Phase::Deleted);
+        if !self.custody.held.get().wish.begin {
+            self.logger.iter().for_each(|logger| logger.kill_program());
+        }
+        self.release();
     }
 }
 
-fn end(phase: &watch::Sender<Phase>) {
-    if *phase.borrow() == Phase::Running {
-        phase.send_replace(Phase::Ended);
-    }
-}
-
-async fn reached(phase: &watch::Receiver<Phase>, wanted: Phase) {
-    let _ = phase.clone().wait_for(|phase| *phase >= wanted).await;
-}
-
-fn non_blocking(fd: OwnedFd) -> Result<Rc<File>> {
-    fcntl(&fd, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-    Ok(Rc::new(fd.into()))
-}
-
-async fn relay_input(mut relay: Relay, phase: watch::Sender<Phase>, is_terminal: bool) {
-    let watcher = phase.subscribe();
-    tokio::select! {
-        () = relay.run_while_writable() => {}
-        () = reached(&watcher, Phase::Ended) => {}
-    }
-    // A terminal has no end of input but a hang-up, which closing its master gives.
-    if is_terminal && relay.is_at_end() {
-        end(&phase);
-    }
-}
-
-async fn relay_output(
-    from: Rc<File>,
-    sink: Option<Sink>,
-    phase: watch::Receiver<Phase>,
-    flowing: watch::Receiver<()>,
-    is_terminal: bool,
-) {
-    let mut relay = Relay::new(from, sink.as_ref().map(Sink::end));
-    let deleted = async || reached(&phase, Phase::Deleted).await;
-    let lingered = async {
-        reached(&phase, Phase::Ended).await;
-        let _ = timeout(LINGER, deleted()).await;
-    };
-    tokio::select! {
-        () = relay.run() => {}
-        () = lingered => {}
-    }
-    relay.finish(&deleted).await;
-    relay.disconnect();
-    drop(flowing);
-    if let Some(sink) = sink {
-        sink.close(deleted()).await;
-    }
-    // Delete waits for every watcher, and must not wait for leftover children.
-    drop(phase);
-    if !is_terminal {
-        relay.discard().await;
-    }
+fn output_lane(from: OwnedFd, sink: Option<Sink>) -> Result<Lane> {
+    let is_fifo = sink.as_ref().is_some_and(|sink| sink.fifo.is_some());
+    Lane::new(
+        from,
+        sink.map(|sink| sink.writer),
+        if is_fifo { Kind::ToFifo } else { Kind::ToLogger },
+    )
 }

@@ -4,8 +4,10 @@ use std::io::IoSliceMut;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, fcntl};
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::signal::Signal;
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
+use nix::unistd::Pid;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -15,6 +17,12 @@ use super::{check, new_fd};
 pub fn watch(fd: OwnedFd, interest: Interest) -> std::io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: the AsyncFd owns the descriptor, and nothing here replaces it or takes it out, so it
     // stays open, and the same, until tokio has let go of it.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
+}
+
+/// The same without a descriptor of its own. It fails if `fd` is being watched already.
+pub fn watch_borrowed(fd: BorrowedFd, interest: Interest) -> std::io::Result<AsyncFd<BorrowedFd>> {
+    // SAFETY: the borrow keeps the descriptor open, and the same, for as long as the AsyncFd exists.
     Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
 }
 
@@ -69,4 +77,15 @@ pub fn set_terminal_size(terminal: impl AsFd, rows: u16, columns: u16) -> nix::R
     let size = libc::winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
     // SAFETY: TIOCSWINSZ reads one winsize.
     check(unsafe { libc::ioctl(terminal.as_fd().as_raw_fd(), libc::TIOCSWINSZ, &size) })
+}
+
+/// Has the kernel send `signal` to `process` when the last writer of `reader`'s pipe has gone.
+pub fn signal_at_hang_up(reader: impl AsFd, process: Pid, signal: Signal) -> nix::Result<()> {
+    const F_SETSIG: i32 = 10;
+    let fd = reader.as_fd().as_raw_fd();
+    // SAFETY: F_SETOWN takes an integer by value.
+    check(unsafe { libc::fcntl(fd, libc::F_SETOWN, process.as_raw()) })?;
+    // SAFETY: so does F_SETSIG.
+    check(unsafe { libc::fcntl(fd, F_SETSIG, signal as i32) })?;
+    fcntl(reader, FcntlArg::F_SETFL(OFlag::O_ASYNC)).map(drop)
 }

@@ -6,6 +6,7 @@ pub mod mount;
 pub mod pidfd;
 pub mod process;
 pub mod security;
+pub mod table;
 
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 

@@ -8,9 +8,11 @@ use std::ptr;
 use nix::NixPath;
 use nix::errno::Errno;
 use nix::fcntl::AT_FDCWD;
+use nix::mount::MsFlags;
 use runtime_spec::mount_options::{Attributes, Depth, Propagation};
 
 use super::{check, new_fd};
+use crate::error::{Result, fail};
 
 /// The root of a mount. A new one belongs to no namespace until it is attached, and vanishes if it
 /// is dropped before that.
@@ -80,6 +82,36 @@ impl AsFd for Mount {
 /// A handle on what [`Mount::bind`] would take. Unlike `O_PATH`, this triggers an automount.
 pub fn find_source(path: &Path) -> nix::Result<OwnedFd> {
     path.with_nix_path(|path| open_tree(AT_FDCWD, path, 0))?
+}
+
+/// mount(2) takes one page of options, and would silently cut off the rest.
+pub const MAX_DATA: usize = 4095;
+
+/// mount(2), with `MS_*` flags.
+pub fn by_path(
+    source: &Path,
+    target: &Path,
+    kind: &str,
+    flags: u64,
+    data: &[String],
+) -> Result<()> {
+    let (flags, data) = (MsFlags::from_bits_retain(flags), data.join(","));
+    if data.len() > MAX_DATA {
+        fail!("its options are longer than the kernel's limit of {MAX_DATA} bytes");
+    }
+    Ok(nix::mount::mount(Some(source), target, Some(kind), flags, Some(&*data))?)
+}
+
+/// The number of the mount that `fd` lies on.
+pub fn id_of(fd: impl AsFd) -> nix::Result<u64> {
+    let (fd, flags) = (fd.as_fd().as_raw_fd(), libc::AT_EMPTY_PATH | libc::AT_STATX_DONT_SYNC);
+    // SAFETY: statx is plain data, valid when zeroed. The path ends in NUL, and the kernel writes
+    // one such structure.
+    unsafe {
+        let mut found: libc::statx = std::mem::zeroed();
+        check(libc::statx(fd, c"".as_ptr(), flags, libc::STATX_MNT_ID, &mut found))?;
+        Ok(found.stx_mnt_id)
+    }
 }
 
 fn open_tree(dir: BorrowedFd, path: &CStr, flags: u32) -> nix::Result<OwnedFd> {

@@ -37,12 +37,26 @@ impl Pidfd {
         self.signal(0).is_ok()
     }
 
-    /// Kills a child and the process group that it leads. Only its parent may call this: no one
-    /// else can know that the pid stays taken between the check and the signal.
+    /// Kills the process and the group that it leads. For its parent, the pid stays taken between
+    /// the two signals. For anyone else, pids would have to go all the way round in that instant.
     pub fn kill_group(&self) {
         if self.signal(libc::SIGKILL).is_ok() {
             let _ = nix::sys::signal::killpg(self.pid, nix::sys::signal::SIGKILL);
         }
+    }
+
+    /// The exit status of a process that another has reaped. `None` before Linux 6.15.
+    pub fn status_once_reaped(&self) -> Option<u32> {
+        // SAFETY: the structure holds only integers.
+        let mut info: libc::pidfd_info = unsafe { std::mem::zeroed() };
+        info.mask = libc::PIDFD_INFO_EXIT.into();
+        // SAFETY: the request bears the size of the structure, and the kernel writes no more.
+        check(unsafe { libc::ioctl(self.fd.as_raw_fd(), libc::PIDFD_GET_INFO, &mut info) }).ok()?;
+        let status = match info.exit_code {
+            code if libc::WIFEXITED(code) => libc::WEXITSTATUS(code),
+            code => 128 + libc::WTERMSIG(code),
+        };
+        (info.mask & u64::from(libc::PIDFD_INFO_EXIT) != 0).then_some(status.unsigned_abs())
     }
 
     /// Copies one of the process's descriptors.
@@ -67,6 +81,16 @@ impl AsFd for Pidfd {
 /// Reaps one ended child, if there is one.
 pub fn reap_any() -> Option<(Pid, u32)> {
     wait(libc::P_ALL, 0, libc::WNOHANG).ok()?
+}
+
+/// A child that has ended, `which` if that is given. It stays a zombie until it is [reaped](reap).
+pub fn look_for_ended(which: Option<Pid>) -> Option<(Pid, u32)> {
+    let (kind, id) = which.map_or((libc::P_ALL, 0), |pid| (libc::P_PID, pid.as_raw() as _));
+    wait(kind, id, libc::WNOHANG | libc::WNOWAIT).ok()?
+}
+
+pub fn reap(ended: Pid) {
+    let _ = wait(libc::P_PID, ended.as_raw() as _, libc::WNOHANG);
 }
 
 /// The status is the exit code, or 128 plus the signal. nix's own `waitid` would reap a child that

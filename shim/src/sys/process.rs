@@ -1,5 +1,6 @@
 //! Forking, and the attributes that a process sets on itself.
 
+use std::ffi::{CString, c_char};
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -33,15 +34,9 @@ pub struct Forked(());
 /// `body` is only borrowed, so the child drops nothing that it inherited: dropping a tokio socket
 /// there would take it out of the epoll set that the parent shares.
 pub fn fork(options: ForkOptions, body: &dyn Fn(&Forked) -> i32) -> nix::Result<Pidfd> {
-    debug_assert_eq!(std::fs::read_dir("/proc/self/task").map_or(1, Iterator::count), 1);
     let mut pidfd: RawFd = -1;
-    let mut args = libc::clone_args {
-        flags: libc::CLONE_PIDFD as u64 | CLONE_CLEAR_SIGHAND,
-        pidfd: &raw mut pidfd as u64,
-        exit_signal: libc::SIGCHLD as u64,
-        // SAFETY: the structure holds only integers, and zero turns each feature off.
-        ..unsafe { std::mem::zeroed() }
-    };
+    let mut args = clone_args(libc::CLONE_PIDFD as u64 | CLONE_CLEAR_SIGHAND);
+    args.pidfd = &raw mut pidfd as u64;
     if let Some(cgroup) = options.cgroup {
         args.flags |= CLONE_INTO_CGROUP;
         args.cgroup = cgroup.as_raw_fd() as u64;
@@ -51,12 +46,29 @@ pub fn fork(options: ForkOptions, body: &dyn Fn(&Forked) -> i32) -> nix::Result<
         args.flags |= libc::CLONE_PARENT as u64;
         args.exit_signal = 0;
     }
-    // SAFETY: `args` and `pidfd` outlive the call. Without CLONE_VM the child runs on its own copy
-    // of memory, and with one thread in the caller no lock in that copy is held.
-    match Errno::result(unsafe { libc::syscall(libc::SYS_clone3, &args, size_of_val(&args)) })? {
+    let pid = clone(&args, body)?;
+    // SAFETY: CLONE_PIDFD has stored a new descriptor.
+    Ok(Pidfd::from_parts(pid, unsafe { new_fd(pidfd) }?))
+}
+
+/// The same, with one table of descriptors for both processes. From then on the caller must use
+/// only [`Fixed`](super::table::Fixed) ones, until the child has ended.
+pub fn fork_sharing_descriptors(body: &dyn Fn(&Forked) -> i32) -> nix::Result<Pid> {
+    clone(&clone_args(libc::CLONE_FILES as u64), body)
+}
+
+fn clone_args(flags: u64) -> libc::clone_args {
+    // SAFETY: the structure holds only integers, and zero turns each feature off.
+    libc::clone_args { flags, exit_signal: libc::SIGCHLD as u64, ..unsafe { std::mem::zeroed() } }
+}
+
+fn clone(args: &libc::clone_args, body: &dyn Fn(&Forked) -> i32) -> nix::Result<Pid> {
+    debug_assert_eq!(std::fs::read_dir("/proc/self/task").map_or(1, Iterator::count), 1);
+    // SAFETY: `args` and what it points to outlive the call. Without CLONE_VM the child runs on its
+    // own copy of memory, and with one thread in the caller no lock in that copy is held.
+    match Errno::result(unsafe { libc::syscall(libc::SYS_clone3, args, size_of_val(args)) })? {
         0 => Forked(()).exit(body(&Forked(()))),
-        // SAFETY: CLONE_PIDFD has stored a new descriptor.
-        pid => Ok(Pidfd::from_parts(Pid::from_raw(pid as i32), unsafe { new_fd(pidfd) }?)),
+        pid => Ok(Pid::from_raw(pid as i32)),
     }
 }
 
@@ -66,8 +78,7 @@ impl Forked {
         unsafe { libc::_exit(code) }
     }
 
-    /// Closes everything but the standard streams and `keep`. The highest go first, as the shim's
-    /// sockets are there, and closing a pipe can block.
+    /// Closes everything but the standard streams and `keep`.
     pub fn close_all_except(&self, keep: &[BorrowedFd]) -> nix::Result<()> {
         let mut keep: Vec<_> =
             keep.iter().map(|fd| fd.as_raw_fd().max(2) as u32).chain([2]).collect();
@@ -108,6 +119,32 @@ impl Forked {
     }
 }
 
+/// The arguments of an `execve`, laid out beforehand. Under a seccomp profile or a low RLIMIT_AS,
+/// the memory for that may no longer be had.
+pub struct Executable {
+    pub path: CString,
+    /// The arguments and the environment, each with its array of pointers.
+    lists: [(Vec<CString>, Vec<*const c_char>); 2],
+}
+
+impl Executable {
+    pub fn new(path: CString, args: Vec<CString>, env: Vec<CString>) -> Self {
+        let with_pointers = |list: Vec<CString>| {
+            let pointers = list.iter().map(|text| text.as_ptr()).chain([ptr::null()]).collect();
+            (list, pointers)
+        };
+        Self { path, lists: [args, env].map(with_pointers) }
+    }
+
+    /// Returns only if it fails.
+    pub fn execute(&self) -> Errno {
+        let [(_, args), (_, env)] = &self.lists;
+        // SAFETY: both arrays end in null, and point to strings that `self` owns and never changes.
+        unsafe { libc::execve(self.path.as_ptr(), args.as_ptr(), env.as_ptr()) };
+        Errno::last()
+    }
+}
+
 /// Has the kernel kill the program when the process that starts it dies.
 pub fn tie_to_parent(command: &mut Command) -> &mut Command {
     // SAFETY: the closure makes one system call and neither allocates nor locks.
@@ -134,7 +171,7 @@ pub fn set_affinity(cpus: &BitSet) -> nix::Result<()> {
 
 pub fn set_memory_policy(policy: &MemoryPolicy) -> nix::Result<()> {
     let words = policy.nodes.words();
-    let bits = if words.is_empty() { 0 } else { words.len() * 64 + 1 };
+    let bits = words.len() * 64 + 1;
     // SAFETY: the kernel reads one bit fewer than it is told, which is exactly the slice.
     check(unsafe { libc::syscall(libc::SYS_set_mempolicy, policy.mode, words.as_ptr(), bits) })
 }

@@ -2,7 +2,10 @@
 
 use std::ffi::CStr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::Path;
+use std::ptr;
 
+use nix::NixPath;
 use nix::errno::Errno;
 
 use super::{check, new_fd};
@@ -53,7 +56,15 @@ pub fn set_selinux_label(file: impl AsFd, label: &str) -> nix::Result<()> {
     check(unsafe { libc::fsetxattr(fd, name.as_ptr(), label.as_ptr().cast(), label.len(), 0) })
 }
 
-/// Returns the listener, if `flags` ask for one. Unlike libseccomp, it leaves no_new_privs alone.
+pub fn has_default_acl(directory: &Path) -> bool {
+    let name = c"system.posix_acl_default";
+    // SAFETY: both strings end in NUL, and with a size of zero nothing is written.
+    let ask =
+        |path: &CStr| unsafe { libc::getxattr(path.as_ptr(), name.as_ptr(), ptr::null_mut(), 0) };
+    directory.with_nix_path(ask).is_ok_and(|size| size > 0)
+}
+
+/// Returns the listener, if `flags` ask for one.
 pub fn load_seccomp(program: &[[u8; 8]], flags: u32) -> nix::Result<Option<OwnedFd>> {
     let len = program.len().try_into().map_err(|_| Errno::E2BIG)?;
     let program = libc::sock_fprog { len, filter: program.as_ptr().cast_mut().cast() };

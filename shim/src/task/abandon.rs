@@ -1,25 +1,35 @@
 //! When a task goes on without a process that SIGKILL cannot end. [`stuck`] says how.
 
-use std::time::{Duration, Instant};
+use std::fs;
+use std::future::pending;
+use std::time::Duration;
 
-use super::record::{Exit, Record};
-use super::{Task, stuck, teardown};
-use crate::child::Helper;
+use nix::unistd::Pid;
+use tokio::time::{Instant, sleep};
+
+use super::Task;
+use crate::child::{self, Helper};
+use crate::cleanup::record::{Exit, Record};
+use crate::cleanup::stuck;
 use crate::error::{Context, Result, fail};
 
 /// It may have a disk to sync.
 const ABANDON_LIMIT: Duration = Duration::from_secs(60);
 
 impl Task {
-    /// Returns only if init outlives SIGKILL for too long and can safely be left behind.
+    /// Returns only if init takes too long to end, and can safely be left behind.
     pub(super) async fn abandoned(&self) -> Exit {
-        self.await_doom().await;
-        let Some((patience, init)) = self.record.abandon_after.zip(self.init.pid()) else {
-            return std::future::pending().await;
+        let Some((time, init)) = self.record.abandon_after.zip(self.init.pid()) else {
+            return pending().await;
         };
+        // Even a healthy process needs a moment to die.
+        let time = time.max(Duration::from_secs(1));
+        tokio::select! {
+            _ = self.init.view.until(|it| it.is_doomed) => {}
+            () = self.is_inside_its_exit(init, time) => {}
+        }
         loop {
-            // Even a healthy process needs a moment to die.
-            tokio::time::sleep(patience.max(Duration::from_secs(1))).await;
+            sleep(time).await;
             let abandoned = Box::pin(self.with_record(ABANDON_LIMIT, stuck::abandon)).await;
             if abandoned.or_warn(format_args!("{}: not abandoned", self.record.id)).is_some() {
                 return Exit::now(stuck::exit_status(init));
@@ -27,25 +37,40 @@ impl Task {
         }
     }
 
+    /// An init that exits waits for all in its PID namespace, and the kernel tells nobody of that.
+    async fn is_inside_its_exit(&self, init: Pid, period: Duration) {
+        loop {
+            sleep(period).await;
+            // Unlike its `stat`, this link takes no lock that a stuck process could hold.
+            if fs::read_link(format!("/proc/{init}/exe")).is_err() {
+                let helper = Helper::new(c"shim:abandon").call(|| stuck::is_exiting(init));
+                if let Ok(helper) = helper
+                    && helper.answer(period).await.unwrap_or(false)
+                {
+                    return;
+                }
+            }
+        }
+    }
+
     /// Init has ended, but others may not have. Fails if the task must stay for their sake.
-    pub(super) async fn part_with_survivors(&self) -> Result<()> {
-        if self.record.cgroup.pids().is_empty() {
+    pub(super) async fn part_with_survivors(&self, deadline: Instant) -> Result<()> {
+        if self.current_record().pids()?.is_empty() {
             return Ok(());
         }
-        let limit = teardown::DELETE_LIMIT / 2;
+        let limit = deadline.saturating_duration_since(Instant::now()) / 2;
         let part = |record: &Record| {
-            if record.cgroup.empty(Instant::now() + limit / 2).is_ok() {
+            if record.cgroup.empty(std::time::Instant::now() + limit / 2).is_ok() {
                 return Ok(());
             }
             if record.abandon_after.is_none()
-                && let Some(thread) = stuck::threads(record).first()
+                && let Some(thread) = stuck::threads(record)?.first()
             {
                 fail!("{thread}, has outlived SIGKILL, and abandon_after is \"never\"");
             }
             stuck::release_volumes(record).map(drop)
         };
-        let parted = self.with_record(limit, part).await.context("cannot delete the task yet");
-        parted.inspect_err(|error| log::warn!("{}: {error}", self.record.id))
+        self.with_record(limit, part).await
     }
 
     async fn with_record(
@@ -54,6 +79,7 @@ impl Task {
         work: impl Fn(&Record) -> Result<()>,
     ) -> Result<()> {
         let work = || if self.is_superseded() { Ok(()) } else { work(&self.record) };
-        Helper::new(c"shim:abandon").call(work)?.answer(limit).await
+        let helper = || Helper::new(c"shim:abandon").call(work);
+        child::persist(async || helper()?.answer(limit).await).await
     }
 }

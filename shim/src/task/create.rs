@@ -1,31 +1,39 @@
 //! Create: the shim's side, and the builder's.
 
-use std::cell::OnceCell;
+use std::cell::Cell;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::time::Instant;
 
+use runtime_spec::Plan;
 use runtime_spec::cgroup_path::CgroupPath;
 use runtime_spec::namespaces::Kind as Namespace;
 use runtime_spec::resources::Current;
-use runtime_spec::{Plan, hooks};
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
+use super::caller::{Caller, Deadline};
+use super::delete::{poststop_of, tear_down};
 use super::events::Event;
-use super::host::{Caller, Host};
+use super::lifecycle::{Lifecycle, Place};
 use super::process::Process;
-use super::record::{self, Identity, Poststop, Record, RecordFile};
-use super::{BUILD_LIMIT, Task, leftover, teardown};
-use crate::cgroup::Cgroup;
+use super::shared::Shared;
+use super::state::INIT;
+use super::{BUILD_LIMIT, Task};
 use crate::cgroup::oom::OomWatch;
-use crate::child::{Channel, Helper, readable};
+use crate::cgroup::{Cgroup, systemd};
+use crate::child::{self, Channel, Helper, readable};
+use crate::cleanup::record::{self, Record, RecordFile};
+use crate::cleanup::{leftover, teardown};
+use crate::counters::Counter;
 use crate::engine::snapshot::{self, SnapshotMount};
 use crate::engine::{self, Container, Parked, Streams};
-use crate::error::{Context, Error, Kind, Result};
+use crate::error::{Context, Error, Kind, Result, fail};
+use crate::identity::Identity;
+use crate::logger::{self, Subject};
+use crate::saved::{self, Savable, Saved};
 use crate::stdio::{Prepared, Targets};
 use crate::{crash, hostpath, names, settings};
 
@@ -41,7 +49,7 @@ pub struct Request {
 }
 
 /// All that the shim keeps of the plan, which never enters its heap.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Traits {
     pub has_own_pid_namespace: bool,
     pub has_start_hooks: bool,
@@ -49,94 +57,161 @@ pub(super) struct Traits {
     pub is_from_cri: bool,
 }
 
-impl Task {
-    /// Either completes, or leaves nothing. It stops when its caller leaves, or a Delete comes.
-    pub(super) async fn create(
-        host: &Rc<Host>,
-        request: Request,
-        [caller, deleter]: [&Caller; 2],
-    ) -> Result<Rc<Self>> {
-        let file = RecordFile::of(&request.bundle, &request.id);
-        let builder = OnceCell::new();
-        let build = Self::build(host, request, &file, &builder);
-        let created = caller.while_waiting(deleter.while_waiting(build)).await;
-        if let Some(builder) = builder.get().filter(|_| created.is_err()) {
-            // It has been killed, but a mount or mkdir that it has begun would still land.
+/// What is saved of a task once its container exists.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Built {
+    pub record: Rc<Record>,
+    pub options: engine::Options,
+    pub traits: Traits,
+    /// That of its Create.
+    pub deadline: Option<Deadline>,
+}
+
+impl Savable for Built {
+    const KIND: &str = "container";
+}
+
+/// What the builders of one task may have made.
+pub(super) struct Site<'a> {
+    shared: &'a Shared,
+    file: RecordFile,
+    is_touched: Cell<bool>,
+    last_builder: Cell<Option<OwnedFd>>,
+}
+
+impl<'a> Site<'a> {
+    /// `is_touched` says that an earlier server has been at work there.
+    pub fn new(shared: &'a Shared, place: &Place, is_touched: bool) -> Self {
+        let file = RecordFile::of(&place.bundle, &place.id);
+        Self { shared, file, is_touched: is_touched.into(), last_builder: None.into() }
+    }
+
+    pub async fn clear(&self) -> Result<()> {
+        if !self.is_touched.get() {
+            return Ok(());
+        }
+        // They have been killed, but a mount or mkdir that one has begun would still land.
+        let _ = self.shared.has_dying_helpers.subscribe().wait_for(|has| !has).await;
+        if let Some(builder) = self.last_builder.take() {
             let _ = timeout(teardown::COMMAND_LIMIT, readable(builder.as_fd())).await;
         }
         // A refusal may be about another shim's record, which is not ours to tear down.
-        if created.is_err() && file.owner() == Some(host.identity) {
-            teardown::in_helper(&file, teardown::DELETE_LIMIT).await;
+        if self.file.owner() != Some(self.shared.identity) {
+            return Ok(());
         }
-        created.inspect(|task| task.remove_unless_started(caller))
+        tear_down(&self.file, self.shared.identity, teardown::DELETE_LIMIT).await
     }
 
-    async fn build(
-        host: &Rc<Host>,
-        request: Request,
-        file: &RecordFile,
-        builder_pidfd: &OnceCell<OwnedFd>,
-    ) -> Result<Rc<Self>> {
-        let io = Prepared::open(&request.targets, &host.namespace, &request.id).await?;
-        crash::point("create-streams");
+    async fn build(&self, request: &Request, io: &Prepared) -> Result<(Parked, (Record, Traits))> {
+        Box::pin(self.clear()).await?;
+        self.is_touched.set(true);
+        saved::commit();
         let builder = Helper::new(c"shim:create")
             .keep(io.streams().fds())
             .spawn(|forked, shim| {
                 forked.use_arena();
-                in_builder(host, &request, file, io.streams(), shim)
+                in_builder(self.shared, request, &self.file, io.streams(), shim)
             })
             .context("fork")?;
-        let _ = builder_pidfd.set(builder.process().as_fd().try_clone_to_owned()?);
-        let (parked, (record, traits)): (_, (Record, _)) =
-            Parked::take_over(builder.receive(BUILD_LIMIT).await?)?;
+        self.last_builder.set(Some(builder.process().as_fd().try_clone_to_owned()?));
+        let built = Parked::take_over(builder.receive(BUILD_LIMIT).await?)?;
         builder.release();
+        Ok(built)
+    }
+}
+
+impl Task {
+    /// Either completes, or leaves nothing. It stops when its caller leaves, or a Delete comes.
+    pub(super) async fn create(
+        shared: &Rc<Shared>,
+        lifecycle: &Rc<Lifecycle>,
+        request: Request,
+        caller: &Caller,
+    ) -> Result<Rc<Self>> {
+        let site = Site::new(shared, &lifecycle.place.get(), caller.is_replayed);
+        let build = Self::build(shared, lifecycle, request, &site, caller.deadline);
+        let created = lifecycle.unless_doomed(INIT, caller, build).await?;
+        let created = created.unwrap_or_else(|| Err(Error::failed("the caller gave up")));
+        if let Err(error) = &created {
+            lifecycle.place.update(|place| place.failure = Some(error.clone()));
+            // If this fails, containerd's `delete` finds the record.
+            site.clear().await.or_warn("undo a Create");
+        }
+        created
+    }
+
+    async fn build(
+        shared: &Rc<Shared>,
+        lifecycle: &Rc<Lifecycle>,
+        request: Request,
+        site: &Site<'_>,
+        deadline: Option<Deadline>,
+    ) -> Result<Rc<Self>> {
+        if let Some(failure) = lifecycle.place.get().failure.clone() {
+            return Err(failure);
+        }
+        let (init, id) = (Process::new(INIT, lifecycle.view(INIT)?, Vec::new()), &request.id);
+        // They come first: a reader must not see the streams of an interrupted Create end.
+        let io =
+            Prepared::open(&request.targets, &shared.namespace, id, id.clone(), init.held.key())
+                .await?;
+        crash::point("create-streams");
+        let (mut parked, (record, traits)) =
+            child::persist(async || site.build(&request, &io).await).await?;
         crash::point("create-received");
 
-        let oom = OomWatch::new(&record.cgroup).context("watch for OOM kills")?;
-        let Request { rootfs, targets, options, .. } = request;
-        let init = Process::new(targets.clone(), Vec::new());
-        let reaped = init.adopt(parked, io, &host.reaper)?;
-        let task = Rc::new(Self {
+        let owner = lifecycle.place.key();
+        let oom = OomWatch::new(&record.cgroup, owner).context("watch for OOM kills")?;
+        let io = io.connect(parked.console.take()).await?;
+        init.adopt(parked, io, lifecycle, &shared.reaper)?;
+        let Request { bundle, rootfs, targets, options, .. } = request;
+        let built = Saved::new(owner, Built { record: record.into(), options, traits, deadline });
+        let task = Self::assemble(shared, lifecycle, built, init);
+        task.publish(Event::Created { pid: task.init.view.now().pid, bundle, rootfs, targets });
+        task.record.introduce();
+        crash::point("create-done");
+        spawn_local(task.clone().supervise(Some(oom)));
+        Ok(task)
+    }
+
+    pub(super) fn assemble(
+        shared: &Rc<Shared>,
+        lifecycle: &Rc<Lifecycle>,
+        built: Saved<Built>,
+        init: Rc<Process>,
+    ) -> Rc<Self> {
+        let record = built.get().record.clone();
+        Rc::new(Self {
+            file: RecordFile::of(&record.bundle, &record.id),
             record,
             init,
-            host: host.clone(),
-            file: file.clone(),
-            options,
-            traits,
             execs: Default::default(),
-            paused: Default::default(),
-            is_silenced: Default::default(),
-            doomed: Default::default(),
-            changing: Default::default(),
-        });
-        task.publish(Event::Created {
-            pid: task.init.pid(),
-            bundle: task.record.bundle.clone(),
-            rootfs,
-            targets,
-        });
-        crash::point("create-done");
-        spawn_local(task.clone().supervise(reaped, oom));
-        Ok(task)
+            lifecycle: lifecycle.clone(),
+            shared: shared.clone(),
+            built,
+            cgroup_turn: Default::default(),
+        })
     }
 }
 
 fn in_builder(
-    host: &Host,
+    shared: &Shared,
     request: &Request,
     file: &RecordFile,
     streams: Streams,
     shim: &Channel,
 ) -> Result<()> {
     let Request { id, bundle, options, .. } = request;
-    let settings = settings::read(request.config_path.as_deref());
-    let policy = settings.as_ref().ok().map(|settings| &settings.hostpath);
-    let plan = crate::bundle::read_plan(bundle);
-    if plan.is_err() || policy.is_none() {
-        hostpath::undo(id, bundle, policy, None);
+    let mut plan = crate::bundle::read_plan(bundle)?;
+    let subject = Subject::from_annotations(|key| plan.annotations.get(key));
+    logger::introduce(id, subject.clone());
+    let settings = settings::read(request.config_path.as_deref())?;
+    if is_from_docker(shared, id, &plan) {
+        // dockerd asks only runc whether it knows `rro`, and sends any other runtime `ro` for it.
+        plan.make_read_only_recursive();
     }
-    let (plan, settings) = (plan?, settings?);
-    let sources = hostpath::check(id, bundle, &plan, &settings.hostpath)?;
+    let sources = hostpath::check(id, bundle, &plan, &settings.hostpath)
+        .inspect_err(|_| Counter::HostPathRefusals.add(1))?;
     let cgroup = Cgroup::locate(&cgroup_path(&plan, request)?)?;
     let limits =
         plan.resources.writes(cgroup.version(), &Current::default()).context("config.json")?;
@@ -146,32 +221,30 @@ fn in_builder(
 
     // Up to here nothing exists. From here on, the record names each thing before it does.
     let container = Container { id, bundle, plan: &plan, cgroup: &cgroup, options: *options };
-    let name = |key| plan.annotations.get(&format!("io.kubernetes.cri.{key}"));
     let mut record = Record {
         format: record::FORMAT,
         shim_version: names::VERSION.to_owned(),
-        namespace: host.namespace.clone(),
+        namespace: shared.namespace.clone(),
         id: id.clone(),
         bundle: bundle.clone(),
-        shim: host.identity,
+        shim: shared.identity,
+        server: Some(shared.server),
+        recoveries: shared.recoveries,
         pid_namespace: record::own_pid_namespace(),
-        socket: host.socket.clone(),
+        socket: shared.socket.clone(),
         cgroup: cgroup.clone(),
         rootfs: (!request.rootfs.is_empty()).then(|| bundle.join("rootfs")),
-        poststop: (!plan.hooks.poststop.is_empty()).then(|| Poststop {
-            hooks: plan.hooks.poststop.clone(),
-            state: container.state(hooks::Status::Stopped, None),
-        }),
+        poststop: poststop_of(&container),
         abandon_after: settings.teardown.abandon_after,
-        pod: name("sandbox-namespace")
-            .zip(name("sandbox-name"))
-            .map(|(space, pod)| format!("{space}/{pod}")),
-        container: name("container-name").cloned(),
+        pod: subject.pod,
+        container: subject.container,
         init: None,
         mount_namespace: None,
         exit: None,
+        has_left_cgroup: false,
     };
     file.save(&record)?;
+    file.mark()?;
     crash::point("create-recorded");
 
     snapshot::mount_all(&request.rootfs, &bundle.join("rootfs"))?;
@@ -184,36 +257,44 @@ fn in_builder(
     record.mount_namespace =
         namespace.filter(|_| plan.namespaces.creates(Namespace::Mount)).map(|file| file.ino());
     file.save(&record)?;
+    crate::bundle::write_init_pid(bundle, pid)?;
     crash::point("create-identified");
 
     let traits = Traits {
         has_own_pid_namespace: plan.namespaces.creates(Namespace::Pid),
         has_start_hooks: !plan.hooks.start_container.is_empty(),
         has_poststart_hooks: !plan.hooks.poststart.is_empty(),
-        is_from_cri: name("container-type").is_some(),
+        is_from_cri: plan.annotations.contains_key("io.kubernetes.cri.container-type"),
     };
     parked.hand_over(shim, (Record { poststop: None, ..record }, traits))
 }
 
-/// Where runc would put a container whose spec does not say.
 fn cgroup_path(plan: &Plan, request: &Request) -> Result<CgroupPath> {
-    Ok(match &plan.cgroup {
-        Some(path) => path.clone(),
-        None if request.prefers_systemd => CgroupPath::new(&format!(":runc:{}", request.id))?,
-        None => CgroupPath::new(&request.id)?,
-    })
+    // Where runc would put a container whose spec does not say.
+    let usual = if request.prefers_systemd { ":runc:" } else { "" }.to_owned() + &request.id;
+    let with_systemd = request.prefers_systemd || systemd::is_running();
+    Ok(CgroupPath::new(plan.cgroups_path.as_ref().unwrap_or(&usual), with_systemd)?)
+}
+
+/// By its usual namespaces, or by the files that it keeps for each container.
+fn is_from_docker(shared: &Shared, id: &str, plan: &Plan) -> bool {
+    let hostname = Path::new("containers").join(id).join("hostname");
+    shared.namespace.split('-').next() == Some("moby")
+        || plan.bind_sources().any(|source| source.ends_with(&hostname))
 }
 
 /// An earlier task of the same name is either someone's, or was left by a shim that died.
 fn clear_the_way(file: &RecordFile, id: &str) -> Result<()> {
-    match file.load()? {
-        Some(earlier) if earlier.shim.is_alive() => {
+    match file.recover()? {
+        Some(earlier) if earlier.shim.has_live_group() => {
             let message = format_args!("task {id} already exists, in shim {}", earlier.shim.pid);
             Err(Error::new(Kind::Exists, message))
         }
         Some(earlier) => {
-            teardown::run(file, &earlier, Instant::now() + teardown::DELETE_LIMIT);
-            leftover::keep(file);
+            leftover::hand_over_and_wait(&[(file.clone(), earlier)]);
+            if file.exists() {
+                fail!("the earlier task {id} could not be cleared away");
+            }
             Ok(())
         }
         None => Ok(()),

@@ -5,57 +5,68 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
-use nix::unistd::Pid;
-use tokio::sync::watch;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Mutex, watch};
+use tokio::time::{Instant, timeout_at};
 
-use super::record::Exit;
+use crate::cleanup::record::Exit;
 use crate::engine::snapshot::SnapshotMount;
+use crate::error::Result;
+use crate::saved::{ROOT, Savable, Saved};
 use crate::stdio::Targets;
 
-/// It fills only while containerd is away, when no new process can be started.
-const CAPACITY: usize = 1024;
+/// With more than this many waiting, a new exec waits too.
+const ROOM: usize = 128;
+const STALL: Duration = Duration::from_secs(1);
 
+#[derive(Serialize, Deserialize)]
 pub enum Event {
-    Created { pid: Option<Pid>, bundle: PathBuf, rootfs: Vec<SnapshotMount>, targets: Targets },
-    Started { pid: Pid },
+    Created { pid: Option<i32>, bundle: PathBuf, rootfs: Vec<SnapshotMount>, targets: Targets },
+    Started { pid: Option<i32> },
     ExecAdded { exec_id: String },
-    ExecStarted { exec_id: String, pid: Pid },
+    ExecStarted { exec_id: String, pid: Option<i32> },
     Paused,
     Resumed,
     Oom,
-    Exited { id: String, pid: Option<Pid>, exit: Exit },
-    Deleted { pid: Option<Pid>, exit: Exit },
+    Exited { id: String, pid: Option<i32>, exit: Exit },
+    Deleted { pid: Option<i32>, exit: Exit },
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct Entry {
     pub task_id: String,
     pub at: SystemTime,
     pub event: Event,
 }
 
-#[derive(Default)]
-pub struct Queue(watch::Sender<VecDeque<Rc<Entry>>>);
+impl Savable for Entry {
+    const KIND: &str = "event";
+}
+
+pub struct Queue(watch::Sender<VecDeque<Rc<Saved<Entry>>>>, Mutex<()>);
 
 impl Queue {
+    pub fn restore() -> Result<Self> {
+        let entries = Saved::restore_all(ROOT)?.into_iter().map(Rc::new).collect();
+        Ok(Self(watch::Sender::new(entries), Mutex::default()))
+    }
+
+    /// Nothing is dropped. Only new execs could fill it without end, and those wait for room.
     pub fn push(&self, task_id: &str, event: Event) {
-        let entry = Rc::new(Entry { task_id: task_id.to_owned(), at: SystemTime::now(), event });
-        self.0.send_modify(|queue| {
-            if queue.len() == CAPACITY {
-                // Docker learns of an exit only from its event, so those go last, and init's after all.
-                let worth = |entry: &Entry| match &entry.event {
-                    Event::Exited { id, .. } => 1 + u8::from(*id == entry.task_id),
-                    _ => 0,
-                };
-                let least = (0..CAPACITY).min_by_key(|index| worth(&queue[*index]));
-                queue.remove(least.unwrap_or(0));
-                log::warn!("too many events are waiting for containerd, so one is dropped");
-            }
-            queue.push_back(entry);
-        });
+        let is_same_oom = |last: &Rc<Saved<Entry>>| {
+            let last = last.get();
+            matches!((&last.event, &event), (Event::Oom, Event::Oom)) && last.task_id == task_id
+        };
+        // The first may be on its way already.
+        if self.0.borrow().iter().skip(1).next_back().is_some_and(is_same_oom) {
+            return;
+        }
+        let entry = Entry { task_id: task_id.to_owned(), at: SystemTime::now(), event };
+        self.0.send_modify(|queue| queue.push_back(Rc::new(Saved::new(ROOT, entry))));
     }
 
     /// The oldest entry. It stays queued until it is [`Self::done`].
-    pub async fn next(&self) -> Rc<Entry> {
+    pub async fn next(&self) -> Rc<Saved<Entry>> {
         let mut changes = self.0.subscribe();
         loop {
             if let Some(entry) = changes.borrow_and_update().front() {
@@ -65,34 +76,32 @@ impl Queue {
         }
     }
 
-    pub fn done(&self, entry: &Rc<Entry>) {
-        self.0.send_modify(|queue| drop(queue.pop_front_if(|front| Rc::ptr_eq(front, entry))));
+    pub fn done(&self) {
+        self.0.send_modify(|queue| {
+            queue.pop_front();
+            if queue.is_empty() {
+                queue.shrink_to(4);
+            }
+        });
     }
 
-    /// Waits until the queue is empty, but no longer than `limit`.
-    pub async fn flush(&self, limit: Duration) {
-        let _ = tokio::time::timeout(limit, self.0.subscribe().wait_for(VecDeque::is_empty)).await;
+    /// It also returns once the oldest entry has waited too long: containerd takes none just now.
+    pub async fn has_room(&self) {
+        // So that a full queue wakes only one caller.
+        let _turn = self.1.lock().await;
+        let (mut changes, mut oldest, mut since) = (self.0.subscribe(), None, Instant::now());
+        while changes.borrow_and_update().len() > ROOM {
+            let front = changes.borrow().front().map(|entry| entry.get().at);
+            if front != oldest {
+                (oldest, since) = (front, Instant::now());
+            }
+            if timeout_at(since + STALL, changes.changed()).await.is_err() {
+                return;
+            }
+        }
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_full_queue_keeps_exits_and_order() {
-        let queue = Queue::default();
-        let exit = |id: &str| Event::Exited { id: id.to_owned(), pid: None, exit: Exit::unknown() };
-        queue.push("task", exit("task"));
-        (0..CAPACITY * 2).for_each(|_| queue.push("task", Event::Oom));
-        (0..CAPACITY * 2).for_each(|n| queue.push("task", exit(&n.to_string())));
-
-        let ids = |entry: &Rc<Entry>| match &entry.event {
-            Event::Exited { id, .. } => id.clone(),
-            _ => "other".to_owned(),
-        };
-        let kept: Vec<_> = queue.0.borrow().iter().map(ids).collect();
-        let newest = (CAPACITY + 1..CAPACITY * 2).map(|n| n.to_string());
-        assert_eq!(kept, ["task".to_owned()].into_iter().chain(newest).collect::<Vec<_>>());
+    pub async fn flush(&self) {
+        let _ = self.0.subscribe().wait_for(VecDeque::is_empty).await;
     }
 }

@@ -8,99 +8,164 @@ use nix::unistd::Pid;
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
-use super::events::Event;
-use super::host::Caller;
-use super::process::{Process, Stage};
-use super::record::Exit;
-use super::{BUILD_LIMIT, Status, Task, teardown, wrong_state};
-use crate::child::{Child, Helper};
+use super::caller::{Caller, Deadline};
+use super::process::Process;
+use super::state::{self, Action, Change, Stage};
+use super::{BUILD_LIMIT, Task};
+use crate::child::{self, Child, Helper};
+use crate::cleanup::record::Exit;
+use crate::cleanup::teardown::DELETE_LIMIT;
 use crate::engine::{self, Parked};
-use crate::error::{Context, Error, Kind, Result};
-use crate::stdio::{Prepared, Targets};
+use crate::error::{Context, Error, Result};
+use crate::stdio::{Io, Prepared, Targets};
 use crate::{bundle, crash};
 
-const BUILDER_PATIENCE: Duration = Duration::from_secs(1);
+/// How long a builder that has planned ahead waits for Start.
+const BUILDER_LIMIT: Duration = Duration::from_secs(1);
+/// How long the children of an exec with a deadline, a probe, may keep its output open.
+const LINGER: Duration = Duration::from_secs(1);
+/// How long State waits for a process that it has killed.
+const DEATH_LIMIT: Duration = Duration::from_millis(500);
+/// How long Delete waits for a reader that reads nothing. The stock shim waits as long.
+const READER_STALL: Duration = Duration::from_secs(10);
 
 impl Task {
     /// Nothing is opened, and nothing enters the container, before Start.
-    pub fn add_exec(
+    pub async fn add_exec(
         self: &Rc<Self>,
-        exec_id: String,
+        id: &str,
         targets: Targets,
         spec: Vec<u8>,
         caller: &Caller,
     ) -> Result<()> {
-        runtime_spec::check_id("exec id", &exec_id)?;
-        // An exit event with the task's own id means init.
-        if exec_id == self.record.id || self.execs.borrow().contains_key(&exec_id) {
-            return Err(Error::new(Kind::Exists, format_args!("id {exec_id} already exists")));
-        }
-        self.require_open_to_execs()?;
-        let (task, exec) = (self.clone(), Process::new(targets, spec));
-        self.execs.borrow_mut().insert(exec_id.clone(), exec.clone());
-        self.remove_exec_unless_started(exec_id.clone(), exec.clone(), caller);
-        self.publish(Event::ExecAdded { exec_id });
-        // Once the reply is out, the builder can plan while the client gets round to Start.
-        spawn_local(async move {
-            tokio::task::yield_now().await;
-            if exec.stage() == Stage::Created {
-                exec.builder.replace(task.spawn_exec_builder(&exec).ok());
-                // A client may never start it, nor delete it.
-                if timeout(BUILDER_PATIENCE, exec.taken_up()).await.is_err() {
-                    exec.builder.take();
-                }
-            }
-        });
+        runtime_spec::check_id("exec id", id)?;
+        caller.while_waiting(self.shared.events.has_room()).await?;
+        self.lifecycle.apply(id, &Change::Add { targets, deadline: caller.deadline })?;
+        let exec = Process::new(id, self.lifecycle.view(id)?, spec);
+        self.execs.borrow_mut().insert(id.to_owned(), exec.clone());
+        self.publish_notice(&exec, state::Notice::Created);
+        spawn_local(self.clone().await_start(exec));
         Ok(())
     }
 
-    pub(super) async fn start_exec(self: &Rc<Self>, exec_id: &str, caller: &Caller) -> Result<Pid> {
-        let exec = self.process(exec_id)?;
-        if exec.stage() != Stage::Created {
-            return Err(Error::new(Kind::WrongState, "cannot start a process twice"));
+    pub(super) async fn start_exec(
+        self: &Rc<Self>,
+        id: &str,
+        caller: &Caller,
+    ) -> Result<Option<Pid>> {
+        let exec = self.process(id)?;
+        if !exec.is_interrupted.take() {
+            self.change(&exec, Change::Start { deadline: caller.deadline })?;
         }
-        exec.set_stage(Stage::Starting);
         crash::point("exec-added");
-        let built = caller.while_waiting(self.build_exec(&exec)).await;
-        let adopted = built.and_then(|(parked, io)| {
-            self.require_open_to_execs()?;
-            exec.adopt(parked, io, &self.host.reaper)
-        });
-        let reaped = match adopted {
-            Ok(reaped) => reaped,
-            Err(error) => {
-                exec.set_stage(Stage::Stopped(Exit::unknown()));
-                // Init's death is the cause of whatever then went wrong.
-                return self
-                    .require_open_to_execs()
-                    .and(Err(error))
-                    .context("OCI runtime exec failed");
-            }
-        };
-
-        let pid = exec.require_alive()?;
+        if exec.pid().is_none()
+            && let Err(error) = self.make_exec(&exec, caller).await
+        {
+            self.fail_exec(exec);
+            // Init's death is the cause of whatever then went wrong.
+            let cause = self.lifecycle.state().require_open_to_execs();
+            return cause.and(Err(error)).context("OCI runtime exec failed");
+        }
         crash::point("exec-parked");
         // It can only have been killed, which its exit will tell.
         let _ = exec.release();
         crash::point("exec-released");
-        let exec_id = exec_id.to_owned();
-        self.publish(Event::ExecStarted { exec_id: exec_id.clone(), pid });
-        exec.set_stage(Stage::Running);
-        let task = self.clone();
-        spawn_local(async move { task.report_exit(&exec_id, &exec, exec.ended(reaped).await) });
-        Ok(pid)
+        self.announce_exec(&exec);
+        Ok(exec.pid())
     }
 
-    async fn build_exec(&self, exec: &Process) -> Result<(Parked, Prepared)> {
-        let waiting = exec.builder.take();
-        self.require_open_to_execs()?;
-        let builder = waiting.map_or_else(|| self.spawn_exec_builder(exec), Ok)?;
-        exec.spec.take();
-        let io = Prepared::open(&exec.targets, &self.host.namespace, &self.record.id).await?;
-        // If the builder has failed, its answer says why.
-        let _ = io.streams().send(&builder.channel);
-        let (parked, ()) = Parked::take_over(builder.receive(BUILD_LIMIT).await?)?;
-        builder.release();
+    async fn make_exec(&self, exec: &Process, caller: &Caller) -> Result<()> {
+        let build = self.while_alive(self.build_exec(exec));
+        let built = self.lifecycle.unless_doomed(&exec.id, caller, build).await?.flatten();
+        let (parked, io) = built.ok_or_else(|| Error::failed("it was called off"))??;
+        exec.adopt(parked, io, &self.lifecycle, &self.shared.reaper)
+    }
+
+    pub(super) fn announce_exec(self: &Rc<Self>, exec: &Rc<Process>) {
+        exec.unpark();
+        self.note(exec, Change::Started);
+        spawn_local(self.clone().supervise_exec(exec.clone()));
+    }
+
+    pub(super) fn fail_exec(self: &Rc<Self>, exec: Rc<Process>) {
+        exec.builder.take();
+        self.note(&exec, Change::StartFailed(Exit::unknown()));
+        spawn_local(self.clone().delete_if_forgotten(exec));
+    }
+
+    /// Clients close their readers as soon as this returns, so it waits for as long as they read.
+    pub async fn delete_exec(&self, id: &str, caller: &Caller) -> Result<(Option<Pid>, Exit)> {
+        self.end_if_discarded(&*self.process(id)?).await;
+        let exec = self.begin_deleting(id).await?;
+        let _ = caller.while_waiting(exec.drain(READER_STALL)).await;
+        self.close_exec(&exec).await;
+        Ok((exec.pid(), exec.exit().unwrap_or_else(Exit::unknown)))
+    }
+
+    /// CRI may give up just as Start succeeds. It then removes the fifos and asks for the state, but
+    /// kills nothing, as it knows no pid. It deletes the exec only if that has stopped.
+    pub async fn end_if_discarded(&self, exec: &Process) {
+        let is_running = exec.id != state::INIT && exec.view.now().stage == Stage::Running;
+        if is_running && self.traits().is_from_cri && exec.io.get().is_some_and(Io::is_discarded) {
+            self.note(exec, Change::Kill { signal: libc::SIGKILL, all: false });
+            let _ = timeout(DEATH_LIMIT, exec.stopped()).await;
+        }
+    }
+
+    async fn begin_deleting(&self, id: &str) -> Result<Rc<Process>> {
+        let exec = self.process(id)?;
+        // containerd's clients expect success for one that was never started.
+        while self.change(&exec, Change::Delete(Exit::now(0)))? != Action::Remove {
+            let stopped = timeout(DELETE_LIMIT / 2, exec.stopped()).await;
+            stopped.map_err(|_| Error::failed("the process has not stopped yet"))?;
+            // A Wait that has woken too must be answered before the exec goes.
+            tokio::task::yield_now().await;
+            // Its id may be a new exec's by now.
+            if exec.view.now().stage != Stage::Stopped {
+                return Err(state::finished());
+            }
+        }
+        Ok(exec)
+    }
+
+    async fn close_exec(&self, exec: &Process) {
+        exec.close(DELETE_LIMIT).await;
+        crash::point("exec-closed");
+        self.note(exec, Change::TornDown);
+        self.execs.borrow_mut().remove(&exec.id);
+    }
+
+    /// Once the reply to Exec is out, the builder can plan while the client gets round to Start.
+    async fn await_start(self: Rc<Self>, exec: Rc<Process>) {
+        tokio::task::yield_now().await;
+        let is_waiting = || exec.view.now().stage == Stage::Created;
+        let taken_up = || exec.view.until(|it| it.stage != Stage::Created);
+        if is_waiting() {
+            exec.builder.replace(self.spawn_exec_builder(&exec).ok());
+        }
+        if timeout(BUILDER_LIMIT, taken_up()).await.is_err() && is_waiting() {
+            exec.builder.take();
+            Box::pin(self.delete_if_forgotten(exec)).await;
+        }
+    }
+
+    async fn build_exec(&self, exec: &Process) -> Result<(Parked, Io)> {
+        self.lifecycle.state().require_open_to_execs()?;
+        let (_, targets) = self.describe(&exec.id)?;
+        let name = self.name_of(exec);
+        let (namespace, owner) = (&self.shared.namespace, exec.held.key());
+        let io = Prepared::open(&targets, namespace, &self.record.id, name, owner).await?;
+        let build = async || {
+            let builder = exec.builder.take().map_or_else(|| self.spawn_exec_builder(exec), Ok)?;
+            // If the builder has failed, its answer says why.
+            let _ = io.streams().send(&builder.channel);
+            let parked = Parked::take_over(builder.receive(BUILD_LIMIT).await?)?;
+            builder.release();
+            Ok(parked)
+        };
+        let (mut parked, ()) = child::persist(build).await?;
+        crash::point("exec-received");
+        let io = io.connect(parked.console.take()).await?;
         Ok((parked, io))
     }
 
@@ -109,30 +174,45 @@ impl Task {
         let builder = Helper::new(c"shim:exec").keep([init.as_fd()]).spawn(|forked, shim| {
             forked.use_arena();
             let plan = bundle::read_plan(&self.record.bundle)?;
-            let process = plan.exec(&exec.spec.borrow()).context("the process spec")?;
-            engine::exec(&self.container(&plan), init, &process, shim)?.hand_over(shim, ())
+            let process = plan.exec(&exec.held.get().spec).context("the process spec")?;
+            engine::exec(&self.container(&plan), &init, &process, shim)?.hand_over(shim, ())
         });
         builder.context("fork")
     }
 
-    pub async fn delete_exec(&self, exec_id: &str) -> Result<(Option<Pid>, Exit)> {
-        let exec = self.process(exec_id)?;
-        if matches!(exec.stage(), Stage::Starting | Stage::Running) {
-            return Err(Error::new(Kind::WrongState, "cannot delete a running process"));
+    /// It goes on from whichever stage the exec is in, once that has been started.
+    pub(super) async fn supervise_exec(self: Rc<Self>, exec: Rc<Process>) {
+        if exec.view.until(|it| it.stage >= Stage::Ending).await.stage == Stage::Ending {
+            self.note(&exec, Change::Tell);
         }
-        self.execs.borrow_mut().remove(exec_id);
-        // containerd's clients expect success for one that was never started.
-        exec.set_stage(Stage::Stopped(Exit::now(0)));
-        Ok((exec.pid(), exec.close(teardown::DELETE_LIMIT).await))
+        if let Some(io) = exec.io.get() {
+            io.follow_children();
+            if let Some(deadline) = exec.view.now().deadline
+                && timeout(LINGER, io.output_ended()).await.is_err()
+            {
+                // Under runc they could write until then.
+                io.cut_off(deadline.left());
+            }
+            if !io.lacks_reader() {
+                io.output_ended().await;
+            }
+        }
+        self.delete_if_forgotten(exec).await;
     }
 
-    fn require_open_to_execs(&self) -> Result<()> {
-        match self.status(&self.init) {
-            _ if !self.init.is_alive() || self.is_doomed() => {
-                Err(wrong_state("exec", Status::Stopped))
-            }
-            Status::Paused => Err(wrong_state("exec", Status::Paused)),
-            _ => Ok(()),
+    /// For an exec that is not running. CRI neither starts nor deletes one that it has lost, because
+    /// its call was cancelled just as it succeeded or containerd was restarted.
+    pub(super) async fn delete_if_forgotten(self: Rc<Self>, exec: Rc<Process>) {
+        let (stage, deadline): (_, Option<Deadline>) =
+            (exec.view.now().stage, exec.view.now().deadline);
+        // Its id may be a new exec's by now.
+        let time = self.time_until_forgotten(deadline).filter(|_| stage < Stage::Deleting);
+        let Some(time) = time else { return };
+        if timeout(time, exec.view.until(|it| it.stage != stage)).await.is_err()
+            && let Some(exec) =
+                self.begin_deleting(&exec.id).await.or_warn("remove a forgotten exec")
+        {
+            self.close_exec(&exec).await;
         }
     }
 }

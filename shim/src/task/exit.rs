@@ -3,95 +3,119 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use tokio::sync::oneshot;
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep, timeout};
 
 use super::Task;
 use super::events::Event;
-use super::process::{Process, Stage};
-use super::record::Exit;
+use super::state::{Change, Stage};
 use crate::cgroup::oom::OomWatch;
-use crate::error::Context;
+use crate::cleanup::record::Exit;
 
 /// How long init's exit waits for execs that have been killed with it.
-const EXEC_PATIENCE: Duration = Duration::from_secs(3);
-/// How long it waits for containerd to take an OOM event.
-const OOM_PATIENCE: Duration = Duration::from_secs(1);
-/// How long it waits for the last output. containerd 1.6 stops reading once it knows of the exit.
-const OUTPUT_PATIENCE: Duration = Duration::from_millis(250);
+const EXEC_LIMIT: Duration = Duration::from_secs(3);
+/// For the rest of its processes.
+const CGROUP_LIMIT: Duration = Duration::from_millis(250);
+/// For containerd to take an OOM event.
+const OOM_LIMIT: Duration = Duration::from_secs(1);
+/// For the client to read the last output, and for one that reads nothing. containerd 1.6 and `ctr`
+/// stop reading once they know of the exit.
+const OUTPUT_LIMIT: Duration = Duration::from_secs(10);
+const READER_STALL: Duration = Duration::from_secs(2);
 
 impl Task {
-    pub(super) async fn supervise(
-        self: Rc<Self>,
-        reaped: oneshot::Receiver<Exit>,
-        oom: Option<OomWatch>,
-    ) {
-        let mut saw_oom = false;
+    /// It goes on from whichever stage init is in.
+    pub(super) async fn supervise(self: Rc<Self>, oom: Option<OomWatch>) {
         let report_ooms = async {
             let Some(oom) = &oom else { return std::future::pending().await };
             loop {
                 oom.next_kill().await;
                 self.publish(Event::Oom);
-                saw_oom = true;
             }
         };
-        let exit = tokio::select! {
-            exit = self.init.ended(reaped) => exit,
-            exit = self.abandoned() => exit,
+        tokio::select! {
+            biased;
+            _ = self.init.view.until(|it| it.exit.is_some()) => {}
+            exit = self.abandoned() => self.note(&self.init, Change::Exited(exit)),
             never = report_ooms => never,
         };
-        self.init.end_streams();
-        if self.file.owner() == Some(self.host.identity) {
-            self.record_exit(exit).or_warn(format_args!("{}: record the exit", self.record.id));
-        }
-        crate::crash::point("exit-recorded");
+        let now = self.init.view.now();
+        let killed_unasked = now.exit.is_some_and(|it| it.status == Exit::KILLED) && !now.is_doomed;
+        if self.init.view.until(|it| it.stage >= Stage::Ending).await.stage == Stage::Ending {
+            // A PID namespace takes its members along when its init ends. Without one, we must.
+            if !self.traits().has_own_pid_namespace {
+                self.kill_cgroup();
+            }
+            self.update_record();
+            crate::crash::point("exit-recorded");
 
-        let killed_unasked = exit.status == Exit::KILLED && !self.is_doomed();
-        if oom.is_some_and(|oom| oom.has_last_kill(killed_unasked)) {
-            self.publish(Event::Oom);
-            saw_oom = true;
+            let is_ours = !now.has_left_cgroup;
+            let has_last =
+                is_ours && oom.as_ref().is_some_and(|it| it.has_last_kill(killed_unasked));
+            if has_last {
+                self.publish(Event::Oom);
+            }
+            Box::pin(self.tell_exit(has_last || oom.as_ref().is_some_and(OomWatch::has_told)))
+                .await;
         }
-        // A PID namespace takes its members along when its init ends. Without one, we must.
-        if !self.traits.has_own_pid_namespace {
-            self.kill_cgroup();
+        drop(oom);
+        tokio::select! {
+            biased;
+            _ = self.init.view.until(|it| it.stage >= Stage::Deleting) => {}
+            () = self.await_empty_cgroup() => {}
         }
+    }
+
+    async fn tell_exit(&self, saw_oom: bool) {
         self.finish_execs().await;
-        let _ = timeout(OUTPUT_PATIENCE, self.init.output_passed_on()).await;
+        let _ = timeout(CGROUP_LIMIT, self.await_empty_cgroup()).await;
+        tokio::select! {
+            biased;
+            _ = timeout(OUTPUT_LIMIT, self.init.drain(READER_STALL)) => {}
+            _ = self.init.view.until(|it| it.is_unwanted) => {}
+        }
         if saw_oom {
             // CRI learns of the exit from Wait and of its reason from the event.
-            self.host.events.flush(OOM_PATIENCE).await;
+            let _ = timeout(OOM_LIMIT, self.shared.events.flush()).await;
         }
-        self.report_exit(&self.record.id, &self.init, exit);
-        self.host.announce_change();
+        self.note(&self.init, Change::Tell);
+        self.shared.changes.send_replace(());
     }
 
     async fn finish_execs(&self) {
-        let execs = self.execs.borrow().clone();
-        let started: Vec<_> = execs.iter().filter(|(_, exec)| exec.pid().is_some()).collect();
+        let execs: Vec<_> = self.execs.borrow().values().cloned().collect();
+        let is_live = |stage| (Stage::Starting..Stage::Stopped).contains(&stage);
         let all_stopped = async {
-            for (_, exec) in &started {
+            for exec in execs.iter().filter(|exec| is_live(exec.view.now().stage)) {
                 // It may have left the cgroup.
                 exec.kill_group();
                 exec.stopped().await;
             }
         };
-        if timeout(EXEC_PATIENCE, all_stopped).await.is_err() {
-            for (exec_id, exec) in started.iter().filter(|(_, exec)| exec.exit().is_none()) {
+        if timeout(EXEC_LIMIT, all_stopped).await.is_err() {
+            for exec in execs.iter().filter(|exec| is_live(exec.view.now().stage)) {
                 log::warn!(
-                    "{}: exec {exec_id} has outlived SIGKILL, and is reported as killed",
-                    self.record.id
+                    "{}: exec {} has outlived SIGKILL, and is reported as killed",
+                    self.record.id,
+                    exec.id
                 );
-                exec.end_streams();
-                self.report_exit(exec_id, exec, Exit::now(Exit::KILLED));
+                exec.kill_group();
+                self.note(exec, Change::Exited(Exit::now(Exit::KILLED)));
+                self.note(exec, Change::Tell);
             }
         }
     }
 
-    /// Once for each process. `id` is the task's own for init.
-    pub(super) fn report_exit(&self, id: &str, process: &Process, exit: Exit) {
-        if process.exit().is_none() {
-            self.publish(Event::Exited { id: id.to_owned(), pid: process.pid(), exit });
-            process.set_stage(Stage::Stopped(exit));
+    /// From then on a new task may take the cgroup, and this one's teardown must spare it.
+    async fn await_empty_cgroup(&self) {
+        let (start, mut pause) = (Instant::now(), Duration::from_millis(1));
+        while !self.init.view.now().has_left_cgroup {
+            if self.record.cgroup.pids().is_ok_and(|pids| pids.is_empty()) {
+                self.note(&self.init, Change::LeftCgroup);
+                return self.update_record();
+            }
+            // cgroup v1 has nothing to wait on.
+            sleep(pause).await;
+            pause = (start.elapsed() / 2).clamp(pause, Duration::from_secs(5));
         }
     }
 }

@@ -2,78 +2,106 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::os::fd::AsFd;
 use std::rc::Rc;
 
+use futures_util::future::join_all;
 use nix::unistd::Pid;
 use tokio::sync::watch;
-use tokio::time::Instant;
+use tokio::task::spawn_local;
+use tokio::time::{sleep, timeout};
 
-use super::events::Queue;
-use super::reaper::Reaper;
-use super::record::{Exit, Identity};
+use super::caller::Caller;
+use super::create::Site;
+use super::delete::GRACE;
+use super::lifecycle::{Lifecycle, Place};
+use super::resume::Restored;
+use super::shared::Shared;
+use super::state::{Change, INIT, Stage};
 use super::{Request, Task};
+use crate::child::readable;
+use crate::cleanup::record::Exit;
+use crate::cleanup::teardown::COMMAND_LIMIT;
 use crate::error::{Context, Error, Kind, Result};
-use crate::sys;
+use crate::keeper::Cause;
+use crate::sys::pidfd::Pidfd;
+use crate::{hostpath, sys};
 
 pub struct Host {
-    pub namespace: String,
-    /// The task that the shim was started for.
-    pub first_id: String,
-    pub socket: PathBuf,
-    pub identity: Identity,
-    pub reaper: Reaper,
-    pub events: Queue,
+    pub shared: Rc<Shared>,
     tasks: RefCell<BTreeMap<String, Rc<Task>>>,
-    /// Dropping the sender calls that Create off.
-    being_created: RefCell<BTreeMap<String, Option<watch::Sender<()>>>>,
-    changes: watch::Sender<()>,
-}
-
-/// Tells a call that nobody waits for its answer any more.
-pub struct Caller {
-    pub presence: watch::Receiver<()>,
-    pub deadline: Option<Instant>,
-}
-
-impl Caller {
-    /// Gives up `work`, and so kills its helper, once the caller has gone.
-    pub async fn while_waiting<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let mut presence = self.presence.clone();
-        tokio::select! {
-            biased;
-            Err(_) = presence.changed() => Err(Error::failed("the caller gave up")),
-            result = work => result,
-        }
-    }
+    being_created: RefCell<BTreeMap<String, Rc<Lifecycle>>>,
+    /// What an earlier server has left: tasks until they are resumed, and Creates until a call takes
+    /// them up.
+    restored: RefCell<Vec<Restored>>,
+    interrupted: RefCell<BTreeMap<String, Rc<Lifecycle>>>,
 }
 
 impl Host {
-    pub fn new(namespace: String, first_id: String, socket: PathBuf) -> Result<Rc<Self>> {
-        Ok(Rc::new(Self {
-            namespace,
-            first_id,
-            socket,
-            identity: Identity::of(Pid::this())?,
-            reaper: Reaper::default(),
-            events: Queue::default(),
-            tasks: RefCell::default(),
-            being_created: RefCell::default(),
-            changes: watch::Sender::new(()),
-        }))
+    /// It only reads the saved state.
+    pub fn restore(shared: Shared) -> Result<Rc<Self>> {
+        let (tasks, being_created, restored, interrupted) = Default::default();
+        let host = Self { shared: shared.into(), tasks, being_created, restored, interrupted };
+        for lifecycle in Lifecycle::restore_all()? {
+            let id = lifecycle.place.get().id.clone();
+            match Restored::read(&host.shared, &lifecycle)? {
+                Some(restored) => host.restored.borrow_mut().push(restored),
+                None => drop(host.interrupted.borrow_mut().insert(id, lifecycle)),
+            }
+        }
+        Ok(Rc::new(host))
+    }
+
+    /// `killed` are the helpers of the earlier server.
+    pub fn resume(self: &Rc<Self>, cause: Cause, killed: Vec<Pidfd>) {
+        for restored in self.restored.take() {
+            let task = restored.task.clone();
+            restored.resume(cause);
+            self.take_in(task);
+        }
+        self.shared.reaper.take_reports();
+        let shared = self.shared.clone();
+        shared.has_dying_helpers.send_replace(!killed.is_empty());
+        spawn_local(async move {
+            let ends = join_all(killed.iter().map(|helper| readable(helper.as_fd())));
+            let _ = timeout(COMMAND_LIMIT, ends).await;
+            shared.has_dying_helpers.send_replace(false);
+        });
+    }
+
+    /// Undoes what an earlier server had begun, and no replayed call has taken up.
+    pub fn settle(self: &Rc<Self>) {
+        self.tasks().iter().for_each(Task::settle);
+        for (id, lifecycle) in self.interrupted.take() {
+            let (host, place) = (self.clone(), lifecycle.place.get().clone());
+            host.being_created.borrow_mut().insert(id.clone(), lifecycle);
+            spawn_local(async move {
+                Site::new(&host.shared, &place, true).clear().await.or_warn("undo a Create");
+                hostpath::undo_in_helper(&id, &place.bundle, place.config_path.as_deref()).await;
+                host.being_created.borrow_mut().remove(&id);
+                host.shared.changes.send_replace(());
+            });
+        }
+    }
+
+    fn take_in(self: &Rc<Self>, task: Rc<Task>) {
+        self.tasks.borrow_mut().insert(task.record.id.clone(), task.clone());
+        spawn_local(self.clone().delete_unless_started(task));
     }
 
     pub fn task(&self, id: &str) -> Result<Rc<Task>> {
-        self.tasks.borrow().get(id).cloned().ok_or_else(no_such_task)
+        let missing = || Error::new(Kind::NotFound, "container not created");
+        self.tasks.borrow().get(id).cloned().ok_or_else(missing)
     }
 
-    /// This very task, and not a later one with its id.
-    pub(super) fn has(&self, task: &Rc<Task>) -> bool {
-        self.tasks.borrow().get(&task.record.id).is_some_and(|hosted| Rc::ptr_eq(hosted, task))
-    }
-
-    pub fn tasks(&self) -> Vec<Rc<Task>> {
+    fn tasks(&self) -> Vec<Rc<Task>> {
         self.tasks.borrow().values().cloned().collect()
+    }
+
+    pub fn log_state(&self) {
+        let (tasks, being_created) = (self.tasks(), self.being_created.borrow().len());
+        log::info!("this shim has {} task(s), and is creating {being_created}", tasks.len());
+        tasks.iter().for_each(|task| task.log_state());
     }
 
     pub fn is_empty(&self) -> bool {
@@ -91,11 +119,7 @@ impl Host {
 
     /// Fires when a task comes, stops or goes.
     pub fn changes(&self) -> watch::Receiver<()> {
-        self.changes.subscribe()
-    }
-
-    pub(super) fn announce_change(&self) {
-        self.changes.send_replace(());
+        self.shared.changes.subscribe()
     }
 
     pub async fn create(self: &Rc<Self>, request: Request, caller: &Caller) -> Result<Rc<Task>> {
@@ -104,31 +128,45 @@ impl Host {
         if self.tasks.borrow().contains_key(&id) || self.being_created.borrow().contains_key(&id) {
             return Err(Error::new(Kind::Exists, format_args!("task {id} already exists")));
         }
-        let (wanted, presence) = watch::channel(());
-        let deleter = Caller { presence, deadline: None };
-        self.being_created.borrow_mut().insert(id.clone(), Some(wanted));
-        self.announce_change();
-        let created = Task::create(self, request, [caller, &deleter]).await;
+        let (bundle, config_path) = (request.bundle.clone(), request.config_path.clone());
+        let earlier = self.interrupted.borrow_mut().remove(&id);
+        let failure = earlier.and_then(|earlier| earlier.place.get().failure.clone());
+        let place = Place {
+            id: id.clone(),
+            bundle: bundle.clone(),
+            config_path: config_path.clone(),
+            failure,
+        };
+        let lifecycle = Lifecycle::new(place, request.targets.clone());
+        self.being_created.borrow_mut().insert(id.clone(), lifecycle.clone());
+        self.shared.changes.send_replace(());
+        let created = Task::create(&self.shared, &lifecycle, request, caller).await;
+        match &created {
+            Ok(task) => self.take_in(task.clone()),
+            // The task that exists already may be using what containerd has made.
+            Err(error) if error.kind == Kind::Exists => {}
+            Err(_) => hostpath::undo_in_helper(&id, &bundle, config_path.as_deref()).await,
+        }
         self.being_created.borrow_mut().remove(&id);
-        self.tasks.borrow_mut().extend(created.iter().map(|task| (id.clone(), task.clone())));
-        self.announce_change();
+        self.shared.changes.send_replace(());
         sys::process::trim_heap();
         created.context("OCI runtime create failed")
     }
 
     pub async fn delete(&self, id: &str) -> Result<(Option<Pid>, Exit)> {
         // containerd follows a Create that it gave up on with a Delete, and must find it undone.
-        self.being_created.borrow_mut().get_mut(id).map(Option::take);
-        let _ = self.changes().wait_for(|()| !self.being_created.borrow().contains_key(id)).await;
-        let task = self.task(id)?;
-        let _changing = task.changing.lock().await;
-        // Another Delete may have been first.
-        if !self.has(&task) {
-            return Err(no_such_task());
+        if let Some(lifecycle) = self.being_created.borrow().get(id) {
+            lifecycle.apply(INIT, &Change::Delete(Exit::unknown()))?;
         }
+        let _ = self.changes().wait_for(|()| !self.being_created.borrow().contains_key(id)).await;
+        self.delete_task(&*self.task(id)?).await
+    }
+
+    async fn delete_task(&self, task: &Task) -> Result<(Option<Pid>, Exit)> {
         let exit = task.delete().await?;
-        self.tasks.borrow_mut().remove(id);
-        self.announce_change();
+        self.tasks.borrow_mut().remove(&task.record.id);
+        crate::logger::forget(&task.record.id);
+        self.shared.changes.send_replace(());
         Ok((task.init.pid(), exit))
     }
 
@@ -136,15 +174,36 @@ impl Host {
     pub async fn delete_forgotten(&self) {
         for task in self.tasks() {
             if task.is_superseded() || !task.has_bundle() {
-                let id = &task.record.id;
-                log::warn!("{id}: containerd has forgotten this task, so it is removed");
+                log::warn!(
+                    "{}: containerd has forgotten this task, so it is removed",
+                    task.record.id
+                );
                 task.kill_everything();
-                self.delete(id).await.or_warn("remove it");
+                self.delete_task(&task).await.or_warn("remove it");
             }
         }
     }
-}
 
-fn no_such_task() -> Error {
-    Error::new(Kind::NotFound, "container not created")
+    /// When a caller gives up just as Create succeeds, containerd reports a failure and keeps the task.
+    /// CRI neither starts nor deletes it, and can never remove its pod.
+    async fn delete_unless_started(self: Rc<Self>, task: Rc<Task>) {
+        let Some(time) = task.time_until_forgotten(task.built.get().deadline) else { return };
+        // Being killed is not enough, as kubelet does that to all in a pod that it is removing.
+        let claimed = task.init.view.until(|it| it.was_started || it.stage == Stage::Deleted);
+        if timeout(time, claimed).await.is_ok() {
+            return;
+        }
+        let id = &task.record.id;
+        log::warn!("{id}: CRI has not started this task by its deadline, so it is removed");
+        // When a shim leaves, containerd tells of the end of the task that it started it for.
+        if *id == self.shared.first_id {
+            task.note(&task.init, Change::Silence);
+        }
+        task.kill_everything();
+        task.init.stopped().await;
+        let is_there = || task.init.view.now().stage != Stage::Deleted;
+        while is_there() && Box::pin(self.delete_task(&task)).await.is_err() {
+            sleep(GRACE).await;
+        }
+    }
 }

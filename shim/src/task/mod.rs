@@ -1,37 +1,46 @@
 //! A task: one container, its init and its execs, from Create to Delete.
+//!
+//! [`state`] decides what each call and each exit leads to. The rest carries that out.
 
 mod abandon;
+pub mod caller;
 mod create;
+mod delete;
 pub mod events;
 mod exec;
 mod exit;
 pub mod host;
-pub mod leftover;
-pub mod process;
-pub mod reaper;
-pub mod record;
-pub mod stuck;
-pub mod teardown;
-mod unclaimed;
+mod lifecycle;
+mod process;
+mod reaper;
+mod resume;
+pub mod shared;
+mod start;
+pub mod state;
+#[cfg(test)]
+mod state_tests;
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
 use nix::unistd::Pid;
-use runtime_spec::hooks;
 use runtime_spec::resources::Resources;
-use tokio::sync::{Mutex, watch};
+use tokio::sync::Mutex;
 
 pub use self::create::Request;
 use self::events::Event;
-use self::host::{Caller, Host};
-use self::process::{Process, Stage};
-use self::record::{Exit, Record, RecordFile};
-use crate::child::Helper;
+use self::lifecycle::Lifecycle;
+use self::process::Process;
+use self::shared::Shared;
+use self::state::{Action, Change, INIT, Notice, Status};
+use crate::child::{self, Helper};
+use crate::cleanup::record::{Exit, Record, RecordFile};
 use crate::error::{Context, Error, Kind, Result};
-use crate::{bundle, crash, engine};
+use crate::saved::{self, Saved};
+use crate::stdio::Targets;
+use crate::{engine, names};
 
 /// For building a container or an exec, hooks included. kubelet gives up at two minutes.
 const BUILD_LIMIT: Duration = Duration::from_secs(100);
@@ -40,242 +49,225 @@ const UPDATE_LIMIT: Duration = Duration::from_secs(40);
 
 pub struct Task {
     /// As it was at Create, without the hooks, which can be large.
-    pub record: Record,
+    pub record: Rc<Record>,
     pub init: Rc<Process>,
-    host: Rc<Host>,
-    file: RecordFile,
-    options: engine::Options,
-    traits: create::Traits,
     execs: RefCell<BTreeMap<String, Rc<Process>>>,
-    paused: Cell<bool>,
-    /// It publishes no more events.
-    is_silenced: Cell<bool>,
-    /// Whether SIGKILL has been asked for.
-    doomed: watch::Sender<bool>,
-    /// Held by the calls that change the task as a whole. No query and no Kill waits for it.
-    changing: Mutex<()>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Status {
-    Created,
-    Running,
-    Paused,
-    Stopped,
+    lifecycle: Rc<Lifecycle>,
+    shared: Rc<Shared>,
+    file: RecordFile,
+    built: Saved<create::Built>,
+    /// Pause, Resume and Update take turns at the cgroup. No other call waits for it.
+    cgroup_turn: Mutex<()>,
 }
 
 impl Task {
     /// Init, for an empty `exec_id`.
     pub fn process(&self, exec_id: &str) -> Result<Rc<Process>> {
-        if exec_id.is_empty() {
-            return Ok(self.init.clone());
-        }
-        let missing =
-            || Error::new(Kind::NotFound, format_args!("process does not exist {exec_id}"));
-        self.execs.borrow().get(exec_id).cloned().ok_or_else(missing)
+        self.lifecycle.state().process(exec_id)?;
+        Ok(self.execs.borrow().get(exec_id).unwrap_or(&self.init).clone())
     }
 
-    pub fn status(&self, process: &Process) -> Status {
-        match process.stage() {
-            Stage::Stopped(_) => Status::Stopped,
-            _ if self.paused.get() => Status::Paused,
-            Stage::Created | Stage::Starting => Status::Created,
-            Stage::Running => Status::Running,
+    pub fn describe(&self, exec_id: &str) -> Result<(Status, Targets)> {
+        let state = self.lifecycle.state();
+        state.process(exec_id).map(|it| (state.status(&it.progress), it.targets.clone()))
+    }
+
+    fn processes(&self) -> Vec<Rc<Process>> {
+        self.execs.borrow().values().chain([&self.init]).cloned().collect()
+    }
+
+    /// For the log.
+    fn name_of(&self, process: &Process) -> String {
+        match process.id.as_str() {
+            INIT => self.record.id.clone(),
+            exec => format!("{}: exec {exec}", self.record.id),
+        }
+    }
+
+    /// One line for each process.
+    fn log_state(&self) {
+        let state = self.lifecycle.state();
+        let execs = state.execs.iter().map(|(id, exec)| (format!("exec {id}"), exec));
+        for (name, it) in [("init".to_owned(), &state.init)].into_iter().chain(execs) {
+            let (stage, pid) = (it.progress.stage, it.progress.pid.unwrap_or(0));
+            log::info!("{}: {name} has pid {pid}, and is {stage:?}", self.record.id);
         }
     }
 
     /// Every process in the container, each with its exec id if it has one. Never empty:
     /// containerd would take that for a leak, and discard the exit status.
-    pub fn pids(&self) -> Vec<(Pid, Option<String>)> {
-        let mut pids = self.record.cgroup.pids();
+    pub fn pids(&self) -> Result<Vec<(Pid, Option<String>)>> {
+        let mut pids = self.current_record().pids()?;
         if pids.is_empty() {
             pids.extend(self.init.pid());
         }
-        let execs = self.execs.borrow();
-        let live = execs.iter().filter(|(_, exec)| exec.is_alive());
-        let names: BTreeMap<_, _> = live.filter_map(|(id, exec)| Some((exec.pid()?, id))).collect();
-        pids.into_iter().map(|pid| (pid, names.get(&pid).map(|id| (*id).clone()))).collect()
-    }
-
-    pub async fn start(self: &Rc<Self>, exec_id: &str, caller: &Caller) -> Result<Pid> {
-        if !exec_id.is_empty() {
-            return self.start_exec(exec_id, caller).await;
-        }
-        let _changing = self.changing.lock().await;
-        self.require(Status::Created, "start")?;
-        let pid = self.init.require_alive()?;
-        self.init.set_stage(Stage::Starting);
-        crash::point("start-asked");
-        let started = async {
-            let release = self.init.run(self.traits.has_start_hooks.then_some(BUILD_LIMIT));
-            // Without hooks, a process that is killed meanwhile has still been started.
-            if self.traits.has_start_hooks {
-                self.unless_doomed(release).await
-            } else {
-                release.await
-            }?;
-            if self.traits.has_poststart_hooks {
-                self.unless_doomed(self.run_poststart_hooks(pid)).await?;
-            }
-            Ok::<_, Error>(())
-        };
-        if let Err(error) = started.await {
-            self.kill_everything();
-            self.init.set_stage(Stage::Running);
-            // containerd deletes it next, and only does so with one that has stopped.
-            let _ = tokio::time::timeout(Duration::from_secs(2), self.init.stopped()).await;
-            return Err(error).context("OCI runtime start failed");
-        }
-        crash::point("start-released");
-        self.publish(Event::Started { pid });
-        self.init.set_stage(Stage::Running);
-        Ok(pid)
-    }
-
-    async fn run_poststart_hooks(&self, pid: Pid) -> Result<()> {
-        let helper = Helper::new(c"shim:hooks").call(|| {
-            let plan = bundle::read_plan(&self.record.bundle)?;
-            let state = || self.container(&plan).state(hooks::Status::Running, Some(pid));
-            engine::hooks::run_on_host("poststart", &plan.hooks.poststart, state)
-        })?;
-        helper.answer(BUILD_LIMIT).await
+        let state = self.lifecycle.state();
+        let live = state.execs.iter().filter(|(_, exec)| exec.progress.exit.is_none());
+        let names: BTreeMap<_, _> =
+            live.filter_map(|(id, it)| Some((it.progress.pid?, id))).collect();
+        Ok(pids
+            .into_iter()
+            .map(|pid| (pid, names.get(&pid.as_raw()).map(|id| (*id).clone())))
+            .collect())
     }
 
     pub fn kill(&self, exec_id: &str, signal: u32, all: bool) -> Result<()> {
         let process = self.process(exec_id)?;
         let signal = i32::try_from(signal).ok().filter(|signal| *signal <= libc::SIGRTMAX());
         let signal = signal.ok_or_else(|| Error::new(Kind::Invalid, "no such signal"))?;
-        process.require_alive()?;
-        match (exec_id.is_empty(), signal) {
-            (true, libc::SIGKILL) => self.kill_everything(),
-            (true, _) if all && process.stage() != Stage::Created => {
-                self.record.cgroup.signal(signal)
-            }
-            // So that a probe that has timed out leaves no children.
-            (false, libc::SIGKILL) => process.kill_group(),
-            _ => process.signal(signal)?,
-        }
-        Ok(())
+        self.change(&process, Change::Kill { signal, all }).map(drop)
     }
 
-    fn kill_everything(&self) {
-        self.doomed.send_replace(true);
-        // By itself too, since a privileged init can leave its cgroup.
-        let _ = self.init.signal(libc::SIGKILL);
-        self.kill_cgroup();
-    }
-
-    fn is_doomed(&self) -> bool {
-        *self.doomed.borrow()
-    }
-
-    async fn await_doom(&self) {
-        let _ = self.doomed.subscribe().wait_for(|doomed| *doomed).await;
-    }
-
-    /// Gives up `work`, and so kills its helper, rather than keep a killed task's Delete waiting.
-    async fn unless_doomed(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
-        tokio::select! {
-            biased;
-            result = work => result,
-            () = self.await_doom() => Err(Error::failed("the container was killed")),
-        }
+    pub fn close_input(&self, exec_id: &str) -> Result<()> {
+        let process = self.process(exec_id)?;
+        process.io.get().iter().for_each(|io| io.close_input());
+        self.change(&process, Change::CloseInput).map(drop)
     }
 
     pub async fn pause(&self) -> Result<()> {
-        let _changing = self.changing.lock().await;
-        self.require(Status::Running, "pause")?;
-        let freezer =
-            Helper::new(c"shim:pause").call(|| self.record.cgroup.freeze(FREEZE_LIMIT))?;
-        let frozen = freezer.answer::<()>(FREEZE_LIMIT * 2).await;
-        if frozen.is_err() || self.is_doomed() || !self.init.is_alive() {
+        self.lifecycle.state().step(INIT, &Change::Pause)?;
+        let (mut turn, cgroup) = (None, &self.record.cgroup);
+        let freeze = async {
+            let waited = self.cgroup_turn.lock().await;
+            self.lifecycle.state().step(INIT, &Change::Pause)?;
+            turn = Some(waited);
+            let freezer = || Helper::new(c"shim:pause").call(|| cgroup.freeze(FREEZE_LIMIT));
+            child::persist(async || freezer()?.answer::<()>(FREEZE_LIMIT * 2).await).await
+        };
+        let frozen = self.while_alive(freeze).await.unwrap_or(Ok(()));
+        let paused = frozen.and_then(|()| self.change(&self.init, Change::Pause));
+        if paused.is_err() && turn.is_some() {
             // The freeze may have overtaken a SIGKILL, and on v1 would hold it back.
-            self.record.cgroup.thaw().or_warn("undo a pause");
-            return frozen.and(Err(wrong_state("pause", Status::Stopped)));
+            cgroup.thaw().or_warn("undo a pause");
         }
-        self.paused.set(true);
-        self.publish(Event::Paused);
-        Ok(())
+        paused.map(drop)
     }
 
     pub async fn resume(&self) -> Result<()> {
-        let _changing = self.changing.lock().await;
-        self.require(Status::Paused, "resume")?;
+        let _turn = self.while_alive(self.cgroup_turn.lock()).await;
+        self.lifecycle.state().step(INIT, &Change::Resume)?;
         self.record.cgroup.thaw()?;
-        self.paused.set(false);
-        self.publish(Event::Resumed);
-        Ok(())
+        self.change(&self.init, Change::Resume).map(drop)
     }
 
     /// `resources` is OCI JSON.
     pub async fn update(&self, resources: &[u8]) -> Result<()> {
-        let _changing = self.changing.lock().await;
-        self.init.require_alive()?;
-        let helper = Helper::new(c"shim:update")
-            .call(|| self.record.cgroup.update(&Resources::parse(resources)?))?;
-        self.unless_doomed(helper.answer(UPDATE_LIMIT)).await.context("update the resources")
-    }
-
-    /// Ends the task's life. Once the teardown has begun it is gone, whatever that has to leave.
-    async fn delete(&self) -> Result<Exit> {
-        let status = self.status(&self.init);
-        if self.init.is_alive() && status != Status::Created && !self.is_doomed() {
-            return Err(Error::new(Kind::WrongState, "cannot delete a running process"));
-        }
-        let deadline = tokio::time::Instant::now() + teardown::DELETE_LIMIT;
-        if status == Status::Created {
-            self.kill_everything();
-        }
-        let stopped = tokio::time::timeout(teardown::DELETE_LIMIT / 2, self.init.stopped()).await;
-        let exit = stopped.map_err(|_| Error::failed("the container has not stopped yet"))?;
-        let is_ours = !self.is_superseded();
-        if is_ours {
-            self.part_with_survivors().await?;
-        }
-        crash::point("delete-asked");
-
-        let left = deadline.saturating_duration_since(tokio::time::Instant::now());
-        let processes: Vec<_> =
-            self.execs.take().into_values().chain([self.init.clone()]).collect();
-        let closing = processes.iter().map(|process| process.close(left));
-        let tearing_down = async {
-            if is_ours {
-                if !self.file.exists() {
-                    self.record_exit(exit).or_warn("restore the record");
-                }
-                teardown::in_helper(&self.file, left).await;
-            }
+        self.init.live_handle()?;
+        let update = async {
+            let _turn = self.cgroup_turn.lock().await;
+            let work = || {
+                let (Record { id, cgroup, .. }, resources) =
+                    (&*self.record, Resources::parse(resources)?);
+                cgroup.warn_of_ignored(id, &resources);
+                cgroup.update(&resources)
+            };
+            let helper = || Helper::new(c"shim:update").call(work);
+            child::persist(async || helper()?.answer(UPDATE_LIMIT).await).await
         };
-        tokio::join!(tearing_down, futures_util::future::join_all(closing));
-        crash::point("delete-done");
-        self.publish(Event::Deleted { pid: self.init.pid(), exit });
-        Ok(exit)
+        let updated = self.while_alive(update).await.ok_or_else(state::finished)?;
+        updated.context("update the resources")
     }
 
-    fn require(&self, wanted: Status, action: &str) -> Result<()> {
-        match self.status(&self.init) {
-            _ if !self.init.is_alive() => Err(wrong_state(action, Status::Stopped)),
-            status if status == wanted => Ok(()),
-            status => Err(wrong_state(action, status)),
+    /// Gives up `work`, and so kills its helper, once init is killed or has ended.
+    async fn while_alive<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            biased;
+            _ = self.init.view.until(|it| it.is_doomed || it.exit.is_some()) => None,
+            result = work => Some(result),
+        }
+    }
+
+    /// Puts a change to the table, and does what that says.
+    fn change(&self, process: &Process, change: Change) -> Result<Action> {
+        let action = self.lifecycle.apply(&process.id, &change)?;
+        if !matches!(action, Action::Nothing | Action::Remove | Action::Publish(_)) {
+            // A signal cannot be taken back, so the next server has to know the reason for it.
+            saved::commit();
+        }
+        match action {
+            Action::Nothing | Action::Remove => {}
+            Action::Publish(notice) => self.publish_notice(process, notice),
+            Action::Signal(signal) => process.signal(signal)?,
+            Action::SignalCgroup(signal) => self.record.cgroup.signal(signal)?,
+            Action::KillExec => process.kill_group(),
+            Action::KillTask => {
+                // By itself too, since a privileged init can leave its cgroup.
+                let _ = self.init.signal(libc::SIGKILL);
+                self.kill_cgroup();
+            }
+        }
+        Ok(action)
+    }
+
+    /// For what the shim itself has found, where a refusal only means that it came second.
+    fn note(&self, process: &Process, change: Change) {
+        let _ = self.change(process, change).inspect_err(|error| log::debug!("{error}"));
+    }
+
+    fn kill_everything(&self) {
+        self.note(&self.init, Change::Kill { signal: libc::SIGKILL, all: true });
+    }
+
+    fn publish_notice(&self, process: &Process, notice: Notice) {
+        let (pid, exec_id) = (process.view.now().pid, process.id.clone());
+        let exit = process.exit().unwrap_or_else(Exit::unknown);
+        self.publish(match (notice, exec_id == INIT) {
+            // Create publishes this, with what it was given.
+            (Notice::Created, true) => return,
+            (Notice::Created, false) => Event::ExecAdded { exec_id },
+            (Notice::Started, true) => Event::Started { pid },
+            (Notice::Started, false) => Event::ExecStarted { exec_id, pid },
+            (Notice::Paused, _) => Event::Paused,
+            (Notice::Resumed, _) => Event::Resumed,
+            (Notice::Exited, true) => Event::Exited { id: self.record.id.clone(), pid, exit },
+            (Notice::Exited, false) => Event::Exited { id: exec_id, pid, exit },
+            (Notice::Deleted, _) => Event::Deleted { pid, exit },
+        });
+    }
+
+    fn publish(&self, event: Event) {
+        if !self.init.view.now().is_silenced {
+            self.shared.events.push(&self.record.id, event);
         }
     }
 
     fn container<'a>(&'a self, plan: &'a runtime_spec::Plan) -> engine::Container<'a> {
-        let Record { id, bundle, cgroup, .. } = &self.record;
-        engine::Container { id, bundle, plan, cgroup, options: self.options }
+        let Record { id, bundle, cgroup, .. } = &*self.record;
+        engine::Container { id, bundle, plan, cgroup, options: self.built.get().options }
     }
 
-    fn publish(&self, event: Event) {
-        if !self.is_silenced.get() {
-            self.host.events.push(&self.record.id, event);
+    /// With what has happened since Create.
+    fn current_record(&self) -> Record {
+        let now = self.init.view.now();
+        Record {
+            exit: now.exit,
+            has_left_cgroup: now.has_left_cgroup,
+            shim_version: names::VERSION.to_owned(),
+            server: Some(self.shared.server),
+            recoveries: self.shared.recoveries,
+            ..Record::clone(&self.record)
         }
+    }
+
+    fn update_record(&self) {
+        let update = || match self.file.recover()? {
+            Some(old) if old.shim == self.shared.identity => {
+                self.file.save(&Record { poststop: old.poststop, ..self.current_record() })
+            }
+            _ => Ok(()),
+        };
+        update().or_warn(format_args!("{}: update its record", self.record.id));
+    }
+
+    fn traits(&self) -> create::Traits {
+        self.built.get().traits
     }
 
     /// containerd gives up on a shim that it cannot reach, has its task torn down, and may use the
     /// names again. From then on, what they name is not ours to touch.
     fn is_superseded(&self) -> bool {
         match self.file.owner() {
-            Some(owner) => owner != self.host.identity,
+            Some(owner) => owner != self.shared.identity,
             None => !self.has_bundle(),
         }
     }
@@ -285,19 +277,8 @@ impl Task {
     }
 
     fn kill_cgroup(&self) {
-        if !self.is_superseded() {
-            self.record.cgroup.kill();
+        if !self.init.view.now().has_left_cgroup && !self.is_superseded() {
+            self.record.cgroup.kill().or_warn(format_args!("{}: kill its cgroup", self.record.id));
         }
     }
-
-    fn record_exit(&self, exit: Exit) -> Result<()> {
-        let mut record = self.file.load()?.unwrap_or_else(|| self.record.clone());
-        record.exit = Some(exit);
-        self.file.save(&record)
-    }
-}
-
-fn wrong_state(action: &str, status: Status) -> Error {
-    let status = format!("{status:?}").to_lowercase();
-    Error::new(Kind::WrongState, format_args!("cannot {action} in a {status} state"))
 }

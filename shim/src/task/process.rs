@@ -1,210 +1,190 @@
-//! One process of a task: its stage, its handle and its streams.
+//! What the shim holds of one process, beside its [state](super::state): descriptors and helpers.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::time::Duration;
 
+use nix::errno::Errno;
 use nix::unistd::Pid;
-use tokio::sync::{oneshot, watch};
+use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
-use super::reaper::Reaper;
-use super::record::Exit;
+use super::lifecycle::{Lifecycle, View};
+use super::reaper::{Handle, OnExit, Reaper};
+use super::state::{Change, Stage, finished};
 use crate::child::{Channel, Child, readable};
+use crate::cleanup::record::Exit;
 use crate::engine::Parked;
-use crate::error::{Error, Kind, Result, fail};
-use crate::stdio::{Io, Prepared, Targets};
-use crate::sys::pidfd::Pidfd;
+use crate::error::{Error, Result, Tolerate, fail};
+use crate::saved::{self, Kept, Savable, Saved};
+use crate::stdio::Io;
 
 /// How long Start waits to see the `execve` through. A slower one goes on by itself.
-const EXECVE_PATIENCE: Duration = Duration::from_secs(2);
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Stage {
-    Created,
-    /// An exit is held back during this stage, so that it is never reported before the start.
-    Starting,
-    Running,
-    Stopped(Exit),
-}
+const EXECVE_LIMIT: Duration = Duration::from_secs(2);
 
 pub struct Process {
-    pub targets: Targets,
-    /// An exec's OCI JSON, until it is started.
-    pub(super) spec: RefCell<Vec<u8>>,
+    /// Empty for init.
+    pub(super) id: String,
+    pub(super) view: View,
+    /// It owns the streams.
+    pub(super) held: Saved<Held>,
+    pub(super) io: OnceCell<Io>,
     /// The helper that waits to build an exec.
     pub(super) builder: RefCell<Option<Child>>,
-    stage: watch::Sender<Stage>,
-    handle: OnceCell<Pidfd>,
-    parked: RefCell<Option<Channel>>,
-    io: OnceCell<Io>,
-    input_closed: Cell<bool>,
-    /// The signal that a parked process was ended for.
-    ended_for: Cell<Option<i32>>,
+    /// An earlier server was starting it, and no call has taken that up yet.
+    pub(super) is_interrupted: Cell<bool>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Held {
+    /// An exec's OCI JSON, until the process exists.
+    #[serde(with = "hex")]
+    pub spec: Vec<u8>,
+    pub handle: Option<Handle>,
+    /// Until its Start is over.
+    pub parked: Option<Rc<Kept<Channel>>>,
+    /// It may be running its program.
+    pub was_released: bool,
+    /// Why init's Start has failed.
+    pub failure: Option<Error>,
+}
+
+impl Savable for Held {
+    const KIND: &str = "handles";
 }
 
 impl Process {
-    pub(super) fn new(targets: Targets, spec: Vec<u8>) -> Rc<Self> {
-        Rc::new(Self {
-            targets,
-            spec: spec.into(),
-            builder: RefCell::default(),
-            stage: watch::Sender::new(Stage::Created),
-            handle: OnceCell::new(),
-            parked: RefCell::default(),
-            io: OnceCell::new(),
-            input_closed: Cell::default(),
-            ended_for: Cell::default(),
+    pub(super) fn new(id: &str, view: View, spec: Vec<u8>) -> Rc<Self> {
+        let held = Saved::new(view.key, Held { spec, ..Held::default() });
+        Self::with(id, view, held, OnceCell::new())
+    }
+
+    pub(super) fn restore(id: &str, view: View) -> Result<Rc<Self>> {
+        let Some(held) = Saved::<Held>::restore(view.key)? else {
+            fail!("the saved state lacks the process {id:?}");
+        };
+        // A process that is built again gets new streams.
+        let exists = held.get().handle.is_some();
+        let io = if exists { Io::restore(held.key())? } else { None };
+        Ok(Self::with(id, view, held, io.map(OnceCell::from).unwrap_or_default()))
+    }
+
+    fn with(id: &str, view: View, held: Saved<Held>, io: OnceCell<Io>) -> Rc<Self> {
+        let is_interrupted = Cell::new(view.now().stage == Stage::Starting);
+        Rc::new(Self { id: id.to_owned(), view, held, io, builder: None.into(), is_interrupted })
+    }
+
+    /// Takes charge of what the engine has made, if the table agrees.
+    pub(super) fn adopt(
+        &self,
+        Parked { process, start, .. }: Parked,
+        io: Io,
+        lifecycle: &Rc<Lifecycle>,
+        reaper: &Reaper,
+    ) -> Result<()> {
+        // There is no await between this check and the watch, so the reaper cannot come between.
+        if !process.get().is_unreaped() {
+            fail!("the process was killed while it was being set up");
+        }
+        let pid = process.get().pid;
+        lifecycle.apply(&self.id, &Change::Built { pid: pid.as_raw() })?;
+        if self.view.now().is_input_closed {
+            io.close_input();
+        }
+        self.io.get_or_init(|| io).begin();
+        let (handle, parked) = (Kept::new(process.disarm()).into(), Kept::new(start).into());
+        let held = Held { handle: Some(handle), parked: Some(parked), ..Held::default() };
+        self.held.update(|old| *old = held);
+        reaper.watch(pid, self.on_exit(lifecycle));
+        Ok(())
+    }
+
+    pub(super) fn on_exit(&self, lifecycle: &Rc<Lifecycle>) -> OnExit {
+        let (lifecycle, id, view) = (Rc::downgrade(lifecycle), self.id.clone(), self.view.clone());
+        Box::new(move |exit| {
+            // One that was given up for dead may have left its id to another.
+            if let Some(lifecycle) = lifecycle.upgrade().filter(|_| view.now().exit.is_none()) {
+                let _ = lifecycle.apply(&id, &Change::Exited(exit));
+            }
         })
     }
 
-    /// Takes charge of what the engine has made. The receiver gets its exit.
-    pub(super) fn adopt(
-        &self,
-        parked: Parked,
-        io: Prepared,
-        reaper: &Reaper,
-    ) -> Result<oneshot::Receiver<Exit>> {
-        // There is no await between this check and the watch, so the reaper cannot come between.
-        if !parked.process.get().is_unreaped() {
-            fail!("the process was killed while it was being set up");
-        }
-        let io = io.connect(parked.console)?;
-        if self.input_closed.get() {
-            io.close_input();
-        }
-        self.io.get_or_init(|| io);
-        self.parked.replace(Some(parked.start));
-        Ok(reaper.watch(self.handle.get_or_init(|| parked.process.disarm()).pid))
-    }
-
     /// Lets the parked process run its program. The channel closes when it does.
-    pub(super) fn release(&self) -> Result<Channel> {
-        let channel =
-            self.parked.take().ok_or_else(|| Error::failed("the process is not parked"))?;
-        channel.send(&(), &[]).map(|()| channel)
+    ///
+    /// It is saved first, so it is never built twice. To be released twice does it no harm.
+    pub(super) fn release(&self) -> Result<Rc<Kept<Channel>>> {
+        let channel = self.held.get().parked.clone();
+        let channel = channel.ok_or_else(|| Error::failed("the process is not parked"))?;
+        let is_again = self.held.update(|held| std::mem::replace(&mut held.was_released, true));
+        saved::commit();
+        crate::crash::point("release-saved");
+        match channel.send(&(), &[]) {
+            Err(error) if !is_again => Err(error),
+            _ => Ok(channel),
+        }
     }
 
-    /// The same, and waits for that. `hooks_limit` is for a process that runs hooks first.
-    pub(super) async fn run(&self, hooks_limit: Option<Duration>) -> Result<()> {
+    /// The same, and waits for that.
+    pub(super) async fn run(&self) -> Result<()> {
         let channel = self.release()?;
-        match timeout(hooks_limit.unwrap_or(EXECVE_PATIENCE), readable(channel.as_fd())).await {
-            Ok(ready) => ready.and_then(|()| channel.receive::<()>()).map(drop),
-            Err(_) if hooks_limit.is_some() => fail!("the startContainer hooks did not finish"),
-            Err(_) => Ok(()),
+        match timeout(EXECVE_LIMIT, readable(channel.as_fd())).await {
+            // An error stays in the channel, where the next server would find it too.
+            Ok(Ok(())) => channel.peek::<()>().map(drop),
+            _ => Ok(()),
         }
     }
 
-    pub(super) fn was_never_released(&self) -> bool {
-        self.parked.borrow().is_some()
-    }
-
-    pub fn stage(&self) -> Stage {
-        *self.stage.borrow()
-    }
-
-    pub(super) fn set_stage(&self, stage: Stage) {
-        // Stopped is final.
-        if self.exit().is_none() {
-            self.stage.send_replace(stage);
-        }
+    pub(super) fn unpark(&self) {
+        self.held.update(|held| held.parked = None);
     }
 
     pub fn pid(&self) -> Option<Pid> {
-        self.handle.get().map(|handle| handle.pid)
+        self.view.now().pid.map(Pid::from_raw)
     }
 
+    /// Once it has been told.
     pub fn exit(&self) -> Option<Exit> {
-        if let Stage::Stopped(exit) = self.stage() { Some(exit) } else { None }
+        let now = self.view.now();
+        now.exit.filter(|_| now.stage >= Stage::Stopped)
     }
 
-    /// Returns once it is being started, or has been deleted.
-    pub(super) async fn taken_up(&self) {
-        let _ = self.stage.subscribe().wait_for(|stage| *stage != Stage::Created).await;
-    }
-
+    /// An exec that was never started has no exit of its own when its task is deleted.
     pub async fn stopped(&self) -> Exit {
-        let mut stages = self.stage.subscribe();
-        loop {
-            if let Some(exit) = self.exit() {
-                return exit;
-            }
-            let _ = stages.changed().await;
-        }
+        let last = self.view.until(|it| it.stage >= Stage::Stopped).await;
+        last.exit.unwrap_or_else(Exit::unknown)
     }
 
-    /// Waits for what the reaper reports, and then for any Start to finish.
-    pub(super) async fn ended(&self, reaped: oneshot::Receiver<Exit>) -> Exit {
-        let mut exit = reaped.await.unwrap_or_else(|_| Exit::unknown());
-        if let Some(signal) = self.ended_for.get() {
-            exit.status = 128 + signal.unsigned_abs();
-        }
-        self.end_streams();
-        let _ = self.stage.subscribe().wait_for(|stage| *stage != Stage::Starting).await;
-        exit
+    pub(super) fn live_handle(&self) -> Result<Handle> {
+        let is_live = |handle: &Handle| self.view.now().exit.is_none() && handle.is_unreaped();
+        self.held.get().handle.clone().filter(is_live).ok_or_else(finished)
     }
 
-    pub(super) fn end_streams(&self) {
-        self.io.get().iter().for_each(|io| io.process_ended());
-    }
-
-    pub(super) async fn output_passed_on(&self) {
-        if let Some(io) = self.io.get() {
-            io.output_passed_on().await;
-        }
-    }
-
-    /// True from its fork until it is reaped, which is earlier than [`Stage::Stopped`].
-    pub fn is_alive(&self) -> bool {
-        self.require_alive().is_ok()
-    }
-
-    /// The two errors differ in kind, and containerd depends on both.
-    pub(super) fn require_alive(&self) -> Result<Pid> {
-        self.live_handle().map(|handle| handle.pid)
-    }
-
-    pub(super) fn live_handle(&self) -> Result<&Pidfd> {
-        match self.handle.get() {
-            None if self.exit().is_none() => {
-                Err(Error::new(Kind::WrongState, "process not created"))
-            }
-            Some(handle) if self.exit().is_none() && handle.is_unreaped() => Ok(handle),
-            _ => Err(Error::new(Kind::NotFound, "process already finished")),
-        }
-    }
-
-    pub(super) fn signal(&self, mut signal: i32) -> Result<()> {
-        // A parked PID 1 has no handlers, so the kernel would drop these.
-        let asks_to_end =
-            [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM].contains(&signal);
-        if asks_to_end && self.stage() == Stage::Created {
-            self.ended_for.set(Some(std::mem::replace(&mut signal, libc::SIGKILL)));
-        }
-        Ok(self.live_handle()?.signal(signal)?)
+    pub(super) fn signal(&self, signal: i32) -> Result<()> {
+        self.live_handle()?.signal(signal).tolerate(Errno::ESRCH)?.ok_or_else(finished)
     }
 
     pub(super) fn kill_group(&self) {
-        self.handle.get().iter().for_each(|handle| handle.kill_group());
-    }
-
-    pub fn close_input(&self) {
-        self.input_closed.set(true);
-        self.io.get().iter().for_each(|io| io.close_input());
+        self.held.get().handle.iter().for_each(|handle| handle.kill_group());
     }
 
     pub fn resize(&self, rows: u16, columns: u16) -> Result<()> {
         self.io.get().map_or(Ok(()), |io| io.resize(rows, columns))
     }
 
-    /// Releases whoever still waits for it, and closes its streams.
-    pub(super) async fn close(&self, limit: Duration) -> Exit {
-        self.set_stage(Stage::Stopped(Exit::unknown()));
+    /// Ends its output, and waits for as long as the client keeps reading that.
+    pub(super) async fn drain(&self, stall: Duration) {
+        if let Some(io) = self.io.get() {
+            io.finish();
+            io.output_read(stall).await;
+        }
+    }
+
+    /// `limit` is for its logger.
+    pub(super) async fn close(&self, limit: Duration) {
         self.builder.take();
         if let Some(io) = self.io.get() {
             io.close(limit).await;
         }
-        self.stopped().await
     }
 }

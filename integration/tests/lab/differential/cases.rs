@@ -6,14 +6,14 @@ use lab::{Spec, json};
 
 use super::{Case, Volume, case, compare, with_runc};
 
-const MAPPED_ROOT: u32 = 100_000;
+pub const MAPPED_ROOT: u32 = 100_000;
 
 /// With a view of its cgroup, so that the report has its limits.
-fn base() -> Spec {
+pub fn base() -> Spec {
     Spec::idle().mount("cgroup", "/sys/fs/cgroup", "nosuid noexec nodev relatime ro")
 }
 
-fn set(name: &'static str, path: &str, value: impl Into<lab::Value>) -> Case {
+pub fn set(name: &'static str, path: &str, value: impl Into<lab::Value>) -> Case {
     case(name, base().set(path, value))
 }
 
@@ -34,6 +34,11 @@ fn credentials() {
                     base().set("process.user", user).set("process.capabilities", ambient),
                 ),
                 case("no capabilities", base().capabilities(&[])),
+                set("capabilities left out", "process.capabilities", json!(null)),
+                case(
+                    "capabilities left out for a user",
+                    base().set("process.capabilities", json!(null)).set("process.user.uid", 1000),
+                ),
                 case(
                     "unknown capabilities",
                     base().capabilities(&["CAP_SYS_ADMIN", "NOPE", "KILL"]),
@@ -78,6 +83,13 @@ fn process_settings() {
                     "linux.memoryPolicy",
                     json!({"mode": "MPOL_BIND", "nodes": "0"}),
                 ),
+                set("local memory", "linux.memoryPolicy", json!({"mode": "MPOL_LOCAL"})),
+                set(
+                    "interleaved memory",
+                    "linux.memoryPolicy",
+                    json!({"mode": "MPOL_INTERLEAVE", "nodes": "0", "flags": ["MPOL_F_STATIC_NODES"]}),
+                ),
+                set("another platform's section", "vm", json!({"kernel": {"path": "/a"}})),
                 Case { io: terminal, ..set("terminal", "process.user.uid", 1000) },
                 Case { options: io_owner, ..case("owner of the pipes", base()) },
             ],
@@ -88,7 +100,7 @@ fn process_settings() {
 #[test]
 fn namespaces() {
     with_runc(|node| {
-        let sandbox = node.launch(Spec::idle().set("hostname", "pod"));
+        let sandbox = node.launch(Spec::idle().set("hostname", "pod").new_namespace("time"));
         let join = |spec: Spec, kind: &&str| spec.join_namespace(kind, sandbox.pid());
         let offsets = json!({"monotonic": {"secs": 100}, "boottime": {"secs": 7, "nanosecs": 9}});
         compare(
@@ -98,6 +110,12 @@ fn namespaces() {
                 case("host network", base().host_namespace("network")),
                 case("host PID and IPC", base().host_namespace("pid").host_namespace("ipc")),
                 case("shared pod", ["pid", "ipc", "uts", "network"].iter().fold(base(), join)),
+                case("joined time namespace", join(base(), &"time")),
+                set(
+                    "sysctls",
+                    "linux.sysctl",
+                    json!({"fs.mqueue.msg_max": "20", "kernel.domainname": "a"}),
+                ),
                 case("cgroup namespace", base().new_namespace("cgroup")),
                 case(
                     "time namespace",
@@ -125,51 +143,13 @@ fn user_namespaces() {
                         json!({"uid": 1000, "gid": 1000, "additionalGids": [5]}),
                     ),
                 ),
+                mapped(
+                    "its own sysctls",
+                    base().set("linux.sysctl", json!({"user.max_user_namespaces": "1"})),
+                ),
                 mapped("unmapped volume", base().bind(&volume.0, "/data", "rbind ro")),
                 mapped("idmapped volume", base().bind(&volume.0, "/data", "rbind idmap")),
                 mapped("mapped cgroup namespace", base().new_namespace("cgroup")),
-            ],
-        );
-    });
-}
-
-#[test]
-fn mounts() {
-    with_runc(|node| {
-        let volume = Volume::new(node);
-        let bind = |name, options| case(name, base().bind(&volume.0, "/data", options));
-        let propagating = |name, word| {
-            case(
-                name,
-                base()
-                    .bind(&volume.0, "/data", &format!("rbind {word}"))
-                    .set("linux.rootfsPropagation", word),
-            )
-        };
-        let no_pivot = Options { no_pivot_root: true, ..Options::default() };
-        compare(
-            node,
-            [
-                bind("bind", "bind"),
-                bind("read-only rbind", "rbind rprivate ro nosuid"),
-                bind("recursive flags", "rbind rro rnoexec rnoatime"),
-                bind("access times", "rbind noatime nodiratime nosymfollow"),
-                propagating("propagation to the container", "rslave"),
-                propagating("propagation both ways", "rshared"),
-                case("file bind", base().bind(volume.0.join("file"), "/data/sub/file", "rbind ro")),
-                case(
-                    "tmpfs",
-                    base().mount("tmpfs", "/data", "ro size=1m").mount("tmpfs", "/tmp", "noexec"),
-                ),
-                case("tmpcopyup", base().mount("tmpfs", "/etc", "tmpcopyup")),
-                set("read-only root", "root.readonly", true),
-                case(
-                    "masks",
-                    base()
-                        .push("linux.maskedPaths", "/etc/group")
-                        .push("linux.readonlyPaths", "/etc"),
-                ),
-                Case { options: no_pivot, ..case("no pivot", base()) },
             ],
         );
     });
@@ -202,6 +182,11 @@ fn seccomp() {
                     "seccomp flags",
                     profile().set("linux.seccomp.flags", json!(["SECCOMP_FILTER_FLAG_LOG"])),
                 ),
+                case("no seccomp flags", profile().set("linux.seccomp.flags", json!([]))),
+                case(
+                    "synchronised threads",
+                    profile().set("linux.seccomp.flags", json!(["SECCOMP_FILTER_FLAG_TSYNC"])),
+                ),
                 set("empty profile", "linux.seccomp", json!({})),
             ],
         );
@@ -226,6 +211,24 @@ fn resources() {
                 base()
                     .push("linux.devices", device)
                     .push("linux.resources.devices", rule)
+                    .new_namespace("cgroup"),
+            ),
+            case(
+                "every device",
+                base()
+                    .push("linux.resources.devices", json!({"allow": true, "type": "a", "major": 0, "minor": 0, "access": "rwm"}))
+                    .new_namespace("cgroup"),
+            ),
+            case(
+                "what nerdctl sends",
+                base()
+                    .set("linux.resources.memory", json!({"swappiness": 10, "disableOOMKiller": true}))
+                    .new_namespace("cgroup"),
+            ),
+            case(
+                "idle, with a burst",
+                base()
+                    .set("linux.resources.cpu", json!({"idle": 1, "quota": 50_000, "burst": 10_000}))
                     .new_namespace("cgroup"),
             ),
             case("writable cgroup", writable.new_namespace("cgroup").set("process.user.uid", 1000)),

@@ -2,6 +2,9 @@
 //! the payload sees must be the same, unless [`KNOWN`] says why not.
 
 mod cases;
+mod generated;
+mod mounts;
+mod outcomes;
 mod samples;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -107,7 +110,12 @@ pub fn with_runc(body: impl FnOnce(&Node)) {
 
 #[track_caller]
 fn compare(node: &Node, cases: impl IntoIterator<Item = Case>) {
-    let found: BTreeMap<_, _> = cases.into_iter().flat_map(|case| case.differences(node)).collect();
+    assert_none(cases.into_iter().flat_map(|case| case.differences(node)).collect());
+}
+
+#[track_caller]
+fn assert_none(differences: Vec<(String, String)>) {
+    let found = BTreeMap::from_iter(differences);
     let lines: Vec<_> =
         found.iter().map(|(what, case)| format!("{what} (last in {case})")).collect();
     assert!(lines.is_empty(), "{}", lines.join("\n"));

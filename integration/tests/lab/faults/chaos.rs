@@ -5,16 +5,21 @@
 use std::collections::BTreeSet;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::thread;
 use std::time::Duration;
-use std::{env, thread};
 
+use fastrand::Rng;
 use lab::cri::api::ContainerState;
 use lab::events::Events;
+use lab::faults::Shortage;
 use lab::leaks::Inventory;
+use lab::procs::Role;
 use lab::streams::Io;
 use lab::task::{Result, Task};
 use lab::{Node, Spec, cancel_after, procs, wait_for, wait_until};
 use nix::sys::signal::{SIGHUP, SIGKILL, SIGTERM};
+
+use super::setting;
 
 const WORKERS: u64 = 3;
 const EXECS_PER_POD: u64 = 14;
@@ -28,36 +33,27 @@ struct Run<'a> {
     /// One for each life of containerd.
     events: Mutex<Vec<Events>>,
     shims_killed: Mutex<BTreeSet<String>>,
+    /// Those whose shim has lost one process.
+    recovered: Mutex<BTreeSet<String>>,
     /// Odd while containerd is away.
     epoch: AtomicU64,
+    shortages: AtomicU64,
     exits_checked: AtomicU64,
     execs_checked: AtomicU64,
-}
-
-/// SplitMix64.
-struct Dice(u64);
-
-impl Dice {
-    fn below(&mut self, limit: u64) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        (mixed ^ mixed >> 31) % limit
-    }
 }
 
 impl Run<'_> {
     /// Makes a call, sometimes with a deadline that is too short. It may fail only for a reason.
     fn call<T>(
         &self,
-        dice: &mut Dice,
+        dice: &mut Rng,
         is_harmed: bool,
         call: impl FnOnce() -> Result<T>,
     ) -> Option<T> {
-        if dice.below(25) == 0 {
+        if dice.u64(..25) == 0 {
             // On several scales, to reach every stage of a call on a machine of any speed.
-            let scale = 8_000 << dice.below(5);
-            return cancel_after(Duration::from_micros(dice.below(scale)), call).ok();
+            let scale = 8_000 << dice.u64(..5);
+            return cancel_after(Duration::from_micros(dice.u64(..scale)), call).ok();
         }
         let epoch = wait_for("containerd is back", || {
             Some(self.epoch.load(Relaxed)).filter(|n| n % 2 == 0)
@@ -71,26 +67,37 @@ impl Run<'_> {
         result.ok()
     }
 
-    fn one_pod(&self, dice: &mut Dice) -> Option<()> {
+    fn one_pod(&self, dice: &mut Rng) -> Option<()> {
         let pod = self.call(dice, false, || self.node.try_pod("rust", |_| {}))?;
-        let code = dice.below(100);
+        let code = dice.u64(..100);
         let script = format!("until [ -e /tmp/end ]; do usleep 5000; done; exit {code}");
         let container = self.call(dice, false, || pod.create(&["sh", "-c", &script], |_| {}))?;
         self.call(dice, false, || container.start())?;
 
-        let (fault_at, mut is_harmed) = (dice.below(EXECS_PER_POD / 2), false);
+        let (fault_at, mut is_harmed) = (dice.u64(..EXECS_PER_POD / 2), false);
         for round in 0..EXECS_PER_POD / 2 {
-            match dice.below(20) {
+            let mut shortage = None;
+            match dice.u64(..20) {
                 _ if round != fault_at => {}
                 0 => self.restart_containerd(dice),
                 1..=3 => is_harmed = self.kill_shim(&container.id),
+                4..=9 => {
+                    let kind = [Shortage::of_processes, Shortage::of_descriptors][dice.usize(..2)];
+                    shortage =
+                        procs::shim_of(&container.id).map(|shim| kind(shim, dice.usize(..16)));
+                    self.shortages.fetch_add(1, Relaxed);
+                }
+                10..=17 => self.kill_one([&container.id, &pod.id][dice.usize(..2)], dice),
                 _ => {}
             }
-            let code = dice.below(100) as u32;
+            let code = dice.u64(..100) as u32;
             let script = format!("echo {code}; exit {code}");
             let args = ["sh", "-c", &script];
+            // In a shortage it may fail, but what it returns must be true.
+            let may_fail = is_harmed || shortage.is_some();
             let in_pod =
-                self.call(dice, is_harmed, || container.exec(&args, 0)).filter(|_| !is_harmed);
+                self.call(dice, may_fail, || container.exec(&args, 0)).filter(|_| !is_harmed);
+            drop(shortage);
             let in_bystander = self.exec_in_bystander(dice, &args);
             for output in in_pod.into_iter().chain(in_bystander) {
                 assert_eq!((output.status, output.stdout), (code, format!("{code}\n")));
@@ -131,8 +138,8 @@ impl Run<'_> {
         self.call(dice, is_harmed, || pod.remove())
     }
 
-    fn exec_in_bystander(&self, dice: &mut Dice, args: &[&str]) -> Option<lab::task::Output> {
-        let (task, id) = (&self.bystander, format!("exec-{}", dice.below(u64::MAX)));
+    fn exec_in_bystander(&self, dice: &mut Rng, args: &[&str]) -> Option<lab::task::Output> {
+        let (task, id) = (&self.bystander, format!("exec-{}", dice.u64(..)));
         let exec =
             self.call(dice, false, || task.add_exec(&id, task.spec.exec(args), Io::default()));
         let output =
@@ -154,14 +161,20 @@ impl Run<'_> {
 
     fn kill_shim(&self, id: &str) -> bool {
         self.shims_killed.lock().unwrap().insert(id.to_owned());
-        procs::kill(procs::shim_of(id).unwrap(), SIGKILL);
+        procs::kill_shim(procs::shim_of(id).unwrap());
         true
     }
 
-    fn restart_containerd(&self, dice: &mut Dice) {
+    /// Nothing may come of it.
+    fn kill_one(&self, id: &str, dice: &mut Rng) {
+        self.recovered.lock().unwrap().insert(id.to_owned());
+        procs::kill_one(id, [Role::Server, Role::Keeper][dice.usize(..2)]);
+    }
+
+    fn restart_containerd(&self, dice: &mut Rng) {
         let mut events = self.events.lock().unwrap();
         self.epoch.fetch_add(1, Relaxed);
-        self.node.restart_containerd([SIGHUP, SIGTERM, SIGKILL][dice.below(3) as usize]);
+        self.node.restart_containerd([SIGHUP, SIGTERM, SIGKILL][dice.u64(..3) as usize]);
         events.push(self.node.events());
         self.node.await_cri();
         self.epoch.fetch_add(1, Relaxed);
@@ -181,7 +194,11 @@ impl Run<'_> {
         for events in self.events.lock().unwrap().iter() {
             for (id, told) in events.by_task().iter().filter(|(id, _)| !killed.contains(*id)) {
                 let mut reached = std::collections::BTreeMap::new();
-                for event in told {
+                let mut told = told.clone();
+                if self.recovered.lock().unwrap().contains(id) {
+                    told.dedup();
+                }
+                for event in &told {
                     let (process, stage) = match event.split(' ').collect::<Vec<_>>()[..] {
                         ["create"] => ("", 1),
                         ["start"] => ("", 2),
@@ -206,8 +223,6 @@ impl Run<'_> {
 #[test]
 fn every_exit_is_true_and_no_bystander_is_harmed() {
     lab::test(|node| {
-        let setting =
-            |name, default| env::var(name).map_or(default, |value| value.parse().unwrap());
         let (seed, pods): (u64, u64) = (setting("LAB_SEED", 1), setting("LAB_PODS", 90));
         node.await_cri();
         let bystander = node.launch(Spec::new(&["payload", "witness"]));
@@ -218,13 +233,15 @@ fn every_exit_is_true_and_no_bystander_is_harmed() {
             bystander,
             events: Mutex::new(vec![node.events()]),
             shims_killed: Mutex::default(),
+            recovered: Mutex::default(),
             epoch: AtomicU64::new(0),
+            shortages: AtomicU64::new(0),
             exits_checked: AtomicU64::new(0),
             execs_checked: AtomicU64::new(0),
         };
         let churn = |phase: u64, count: u64| {
             let work = |worker: u64| {
-                let mut dice = Dice(seed << 16 | phase << 8 | worker);
+                let mut dice = Rng::with_seed(seed << 16 | phase << 8 | worker);
                 (0..count.div_ceil(WORKERS)).for_each(|_| _ = run.one_pod(&mut dice));
             };
             thread::scope(|scope| {
@@ -247,9 +264,11 @@ fn every_exit_is_true_and_no_bystander_is_harmed() {
         );
         let (exits, execs) = (run.exits_checked.load(Relaxed), run.execs_checked.load(Relaxed));
         lab::report(&format!(
-            "seed {seed}: {pods} pods, {exits} exits and {execs} execs checked, {} shims killed, {} restarts of containerd; \
+            "seed {seed}: {pods} pods, {exits} exits and {execs} execs checked, {} shims killed, {} recovered, {} shortages, {} restarts of containerd; \
              a long-lived shim went from {} kB and {} descriptors to {} kB and {}",
             run.shims_killed.lock().unwrap().len(),
+            run.recovered.lock().unwrap().len(),
+            run.shortages.load(Relaxed),
             run.epoch.load(Relaxed) / 2,
             warm.0,
             warm.1,

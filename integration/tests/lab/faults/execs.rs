@@ -1,10 +1,14 @@
 //! Execs in numbers, execs that leave children, and clients that vanish.
 
 use std::thread;
+use std::time::Duration;
 
+use lab::faults::DeadMount;
 use lab::streams::Io;
-use lab::{Spec, procs, wait_until};
+use lab::{Spec, cancel_after, procs, wait_until};
 use nix::sys::signal::SIGKILL;
+
+use super::output::open_without_reading;
 
 #[test]
 fn two_hundred_execs_at_once_each_get_their_own_exit_and_leave_no_descriptor() {
@@ -45,16 +49,41 @@ fn two_hundred_execs_at_once_each_get_their_own_exit_and_leave_no_descriptor() {
 }
 
 #[test]
-fn an_exec_returns_although_its_child_lives_on_and_holds_the_output() {
+fn three_thousand_execs_lose_no_event() {
+    lab::test(|node| {
+        let (events, task) = (node.events(), &node.launch(Spec::idle()));
+        let quiet = || Io { uri: Some(String::new()), ..Io::default() };
+        let ten = || {
+            for _ in 0..10 {
+                task.try_exec(task.spec.exec(&["true"]), quiet()).unwrap().wait().unwrap();
+            }
+        };
+        thread::scope(|scope| (0..300).for_each(|_| drop(scope.spawn(ten))));
+        wait_until("every event has come", || events.of(task.id()).len() == 2 + 3 * 3000);
+    });
+}
+
+#[test]
+fn an_exec_without_a_deadline_keeps_its_output_for_its_children() {
     lab::test(|node| {
         let pod = node.pod();
         let container = pod.run("exec payload pause");
-        assert_eq!(container.output("sleep 1000 & echo done"), "done\n");
+        assert_eq!(container.output("(sleep 2; echo result) &"), "result\n");
+    });
+}
+
+#[test]
+fn an_exec_with_a_deadline_returns_although_its_child_holds_the_output() {
+    lab::test(|node| {
+        let pod = node.pod();
+        let container = pod.run("exec payload pause");
+        let probe = |script| cancel_after(lab::PATIENCE * 2, || container.output(script));
+        assert_eq!(probe("sleep 1000 & echo done"), "done\n");
         procs::await_idle(procs::shim_of(&container.id).unwrap());
 
         // It may go on writing, too.
-        container
-            .output(": >/tmp/count; (while echo noise; do echo >>/tmp/count; usleep 1000; done) &");
+        probe(": >/tmp/count; (while echo noise; do echo >>/tmp/count; usleep 1000; done) &");
+        node.wait_for_log("its children's output is discarded");
         let count = || container.output("wc -l </tmp/count").trim().parse::<u32>().unwrap();
         let first = count();
         wait_until("the child writes on", || count() > first + 20);
@@ -63,16 +92,78 @@ fn an_exec_returns_although_its_child_lives_on_and_holds_the_output() {
 }
 
 #[test]
-fn the_output_of_many_leftover_children_does_not_cost_a_helper_each() {
+fn an_ended_execs_streams_are_released_when_it_is_deleted_or_its_reader_leaves() {
     lab::test(|node| {
         let task = node.launch(Spec::idle());
-        let execs: Vec<_> =
-            (0..8).map(|_| task.exec("(while echo noise; do usleep 5000; done) &")).collect();
-        execs.iter().for_each(|exec| assert_eq!(exec.finish().status, 0));
-        wait_until("their own relays have left", || {
-            procs::all().iter().all(|it| it.comm != "shim:relay")
+        let shim = task.shim_pid();
+        let descriptors = procs::settled_fd_count(shim, task.pid());
+        for is_deleted in [true, false] {
+            let process = task.spec.exec(&["sh", "-c", "sleep 1000 &"]);
+            let exec =
+                task.add_exec("parent", process, Io { unread: true, ..Io::default() }).unwrap();
+            let readers = [&exec.streams.stdout, &exec.streams.stderr].map(open_without_reading);
+            exec.start().and_then(|_| exec.wait()).unwrap();
+            assert_eq!(procs::copiers(shim).len(), 2);
+            if is_deleted {
+                exec.delete().unwrap();
+            } else {
+                drop(readers);
+            }
+            // An exec that is not deleted keeps its pidfd.
+            assert_eq!(
+                procs::settled_fd_count(shim, task.pid()),
+                descriptors + usize::from(!is_deleted)
+            );
+        }
+    });
+}
+
+#[test]
+fn an_exec_whose_start_is_cancelled_does_not_run_on() {
+    lab::test(|node| {
+        let pod = node.pod();
+        let container = pod.run("exec payload pause");
+        let shim = procs::shim_of(&container.id).unwrap();
+        let descriptors = procs::settled_fd_count(shim, container.pid());
+        for step in 1..=120 {
+            let limit = Duration::from_micros(250 * step);
+            cancel_after(limit, || container.exec(&["sleep", "1000"], 0)).unwrap_err();
+        }
+        wait_until("none runs", || procs::all().iter().all(|it| it.comm != "sleep"));
+        wait_until("their descriptors are closed", || procs::fd_count(shim) == descriptors);
+    });
+}
+
+#[test]
+fn an_exec_that_hangs_in_its_start_is_called_off_by_a_kill_or_a_delete() {
+    lab::test(|node| {
+        let dead = DeadMount::new(node);
+        let task = node.launch(Spec::idle().bind(&dead.path, "/dead", "rbind"));
+        let shim = task.shim_pid();
+        let descriptors = procs::settled_fd_count(shim, task.pid());
+        for victims in [1, 2] {
+            let mut process = task.spec.exec(&["touch", "/tmp/ran"]);
+            process["cwd"] = format!("/dead/{victims}").into();
+            let exec = task.add_exec("hung", process, Io::default()).unwrap();
+            thread::scope(|scope| {
+                let start = scope.spawn(|| exec.start());
+                dead.await_victims(victims);
+                if victims == 1 {
+                    exec.kill(SIGKILL).unwrap();
+                } else {
+                    exec.delete().unwrap();
+                }
+                lab::assert_contains(start.join().unwrap().unwrap_err().message(), "called off");
+            });
+        }
+        let is_killed =
+            |it: &procfs::process::Stat| procs::status(it.pid, "ShdPnd").ends_with("100");
+        wait_until("both have SIGKILL pending", || {
+            procs::all().iter().filter(|it| it.state == 'D' && is_killed(it)).count() == 2
         });
-        assert!(task.pids().unwrap().len() > 8, "the children live on");
+        wait_until("their descriptors are closed", || procs::fd_count(shim) == descriptors);
+        drop(dead);
+        assert_eq!(task.output("ls /tmp"), "");
     });
 }
 

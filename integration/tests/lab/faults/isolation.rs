@@ -44,7 +44,7 @@ fn a_killed_shim_ends_its_own_task_and_signals_no_other() {
             let exec = victim.exec("sleep 1000 & kill -STOP $!; exec sleep 1000");
             let doomed = [victim.pid(), exec.pid()];
             doomed.iter().for_each(|pid| procs::kill(*pid, SIGSTOP));
-            procs::kill(victim.shim_pid(), SIGKILL);
+            procs::kill_shim(victim.shim_pid());
             events.until(victim.id(), "exit 137");
             doomed.into_iter().for_each(await_end);
         }
@@ -67,7 +67,7 @@ fn in_a_pod_only_the_container_whose_shim_was_killed_ends() {
         let [victim, sibling] = [(); 2].map(|()| pod.run("exec payload witness"));
         sibling.wait_for_log("waiting");
         let (victims, others) = (victim.pid(), [pod.pid(), sibling.pid()]);
-        procs::kill(procs::shim_of(&victim.id).unwrap(), SIGKILL);
+        procs::kill_shim(procs::shim_of(&victim.id).unwrap());
         victim.exited();
         await_end(victims);
         assert!(others.into_iter().all(procs::is_alive));
@@ -76,7 +76,7 @@ fn in_a_pod_only_the_container_whose_shim_was_killed_ends() {
         assert_eq!(sibling.log(), "waiting\ngot SIGUSR1\n");
 
         // Without its pause task too.
-        procs::kill(procs::shim_of(&pod.id).unwrap(), SIGKILL);
+        procs::kill_shim(procs::shim_of(&pod.id).unwrap());
         await_end(others[0]);
         assert_eq!(sibling.output("echo still here"), "still here\n");
         pod.remove().unwrap();
@@ -122,7 +122,7 @@ fn output_sent_to_a_terminal_does_not_make_it_the_shims() {
             let mut family = procs::all();
             family.retain(|stat| stat.pid == shim || stat.ppid == shim);
             assert!(family.iter().all(|stat| stat.tty_nr == 0), "{family:?}");
-            family.iter().filter(|stat| stat.comm != "shim:relay").count() == 3
+            family.iter().filter(|stat| stat.comm != "shim:copy").count() == 3
         });
         drop(master);
         node.wait_for_log("dropping output");

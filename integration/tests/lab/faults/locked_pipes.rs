@@ -1,20 +1,20 @@
-//! Containers that hold the kernel's lock on one of their pipes, and the helpers that bear that.
+//! Containers that hold the kernel's lock on one of their pipes, and the copier that bears that.
 
 use std::fs;
 
 use lab::streams::Io;
 use lab::task::{Process, Task};
-use lab::{Spec, procs, shell, wait_for, wait_until};
-use nix::sys::signal::{SIGCONT, SIGKILL, SIGSTOP, SIGTERM};
+use lab::{Spec, procs, wait_until};
+use nix::sys::signal::{SIGCONT, SIGSTOP, SIGTERM};
 
 use super::assert_queries_answer;
 
 #[track_caller]
-fn await_helper(shim: i32, name: &str, state: char) -> i32 {
-    wait_for(&format!("{name} is in state {state}"), || {
-        let mut all = procs::all().into_iter();
-        all.find(|it| it.ppid == shim && it.comm == name && it.state == state).map(|it| it.pid)
-    })
+fn await_blocked_thread(copier: i32) {
+    wait_until("a thread of the copier waits for the lock", || {
+        let mut threads = procfs::process::Process::new(copier).unwrap().tasks().unwrap().flatten();
+        threads.any(|thread| thread.stat().is_ok_and(|it| it.state == 'D'))
+    });
 }
 
 #[track_caller]
@@ -28,16 +28,16 @@ fn await_splice(pid: i32) {
 /// Has `payload lock-stdout` take the lock before its last words can be read.
 fn lock_stdout(task: &Task, process: &Process, pid: i32) {
     process.streams.stdout.wait_for("waiting");
-    let shim = task.shim_pid();
-    wait_until("its relay has left", || {
-        procs::all().iter().all(|it| it.ppid != shim || it.comm != "shim:relay")
+    let copier = procs::copiers(task.shim_pid())[usize::from(!process.exec_id.is_empty())];
+    procs::kill(copier, SIGSTOP);
+    wait_until("the copier has stopped", || {
+        let mut threads = procfs::process::Process::new(copier).unwrap().tasks().unwrap().flatten();
+        threads.all(|thread| thread.stat().is_ok_and(|it| it.state == 'T'))
     });
-    procs::kill(shim, SIGSTOP);
-    wait_until("the shim has stopped", || procs::stat(shim).unwrap().state == 'T');
     procs::kill(pid, SIGTERM);
     await_splice(pid);
-    procs::kill(shim, SIGCONT);
-    await_helper(shim, "shim:relay", 'D');
+    procs::kill(copier, SIGCONT);
+    await_blocked_thread(copier);
 }
 
 #[test]
@@ -62,7 +62,7 @@ fn a_killed_shims_task_is_cleaned_up_although_it_keeps_its_output_locked() {
         procs::await_helpers(shim, pid);
         task.kill(SIGTERM).unwrap();
         await_splice(pid);
-        procs::kill(shim, SIGKILL);
+        procs::kill_shim(shim);
         events.until(task.id(), "exit 137");
     });
 }
@@ -82,7 +82,7 @@ fn an_exec_is_deleted_although_its_child_keeps_the_output_locked() {
 #[test]
 fn a_locked_input_holds_up_no_call_whether_it_is_written_or_closed() {
     lab::test(|node| {
-        for helper in ["shim:relay", "shim:close"] {
+        for is_written in [true, false] {
             let draft = node.draft(Spec::new(&["payload", "lock-stdin"]));
             let task = draft.io(Io { stdin: true, ..Io::default() }).launch();
             let (pid, shim) = (task.pid(), task.shim_pid());
@@ -91,44 +91,13 @@ fn a_locked_input_holds_up_no_call_whether_it_is_written_or_closed() {
                 fs::read_to_string(format!("/proc/{pid}/wchan")).unwrap().contains("sock")
             });
             procs::await_helpers(shim, pid);
-            match helper {
-                "shim:relay" => task.streams.stdin.write("second"),
-                _ => task.close_stdin().unwrap(),
+            match is_written {
+                true => task.streams.stdin.write("second"),
+                false => task.close_stdin().unwrap(),
             }
-            await_helper(shim, helper, 'D');
+            await_blocked_thread(procs::copiers(shim)[0]);
             assert_queries_answer(&task);
             assert_eq!(task.wait().unwrap(), 137);
         }
-    });
-}
-
-#[test]
-fn output_waits_out_a_shortage_of_processes() {
-    lab::test(|node| {
-        let task = node.launch(Spec::new(&["payload", "witness"]));
-        task.streams.stdout.wait_for("waiting");
-        let shim = task.shim_pid();
-        procs::await_helpers(shim, task.pid());
-        let full = task.cgroup("pids").with_file_name("full");
-        shell(&format!("mkdir {full:?}; cd {full:?}; echo 1 >pids.max; echo {shim} >cgroup.procs"));
-        task.kill(SIGTERM).unwrap();
-        node.wait_for_log("a stream has to wait");
-        fs::write(full.join("pids.max"), "max").unwrap();
-        task.streams.stdout.wait_for("got SIGTERM");
-        drop(task);
-        wait_until("the cgroup is empty", || fs::remove_dir(&full).is_ok());
-    });
-}
-
-#[test]
-fn a_relay_does_not_pass_for_the_shim_and_another_takes_over_if_it_is_killed() {
-    lab::test(|node| {
-        let task =
-            node.draft(Spec::new(&["yes"])).io(Io { unread: true, ..Io::default() }).launch();
-        let shim = task.shim_pid();
-        let first = await_helper(shim, "shim:relay", 'S');
-        wait_until("it has its own name", || procs::command_line(first).trim() == "shim:relay");
-        procs::kill(first, SIGKILL);
-        wait_until("there is another", || await_helper(shim, "shim:relay", 'S') != first);
     });
 }

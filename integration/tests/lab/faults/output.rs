@@ -3,18 +3,21 @@
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
-use std::time::{Duration, Instant};
+use std::process::Stdio;
+use std::thread;
+use std::time::Duration;
 
 use lab::faults::Mounted;
-use lab::streams::{Io, Streams};
+use lab::streams::Io;
 use lab::{Spec, ask, procs, wait_until};
-use nix::sys::signal::{SIGCONT, SIGKILL, SIGSTOP, SIGTERM};
+use nix::sys::signal::{SIGKILL, kill};
+use nix::unistd::Pid;
 
 fn unread() -> Io {
     Io { unread: true, ..Io::default() }
 }
 
-fn open_without_reading(fifo: &lab::streams::Fifo) -> File {
+pub fn open_without_reading(fifo: &lab::streams::Fifo) -> File {
     File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&fifo.path).unwrap()
 }
 
@@ -42,34 +45,113 @@ fn a_reader_that_wakes_after_the_delete_still_gets_every_byte() {
     });
 }
 
-#[test]
-fn an_exit_is_told_after_the_last_output_unless_that_takes_long() {
-    lab::test(|node| {
-        for _ in 0..10 {
-            let mut bundle = node.write_bundle(node.draft(Spec::shell("payload pause; echo last")));
-            let streams = Streams::new(node, unread());
-            [_, bundle.request.stdout, _] = streams.names();
-            let (shim, mut reader) =
-                (bundle.start_shim(b""), open_without_reading(&streams.stdout));
-            let (init, pid) = (shim.launch(&bundle), shim.pid());
-            let mut seen = Vec::new();
-            let mut has = |text: &str| {
-                let _ = reader.read_to_end(&mut seen);
-                seen.ends_with(text.as_bytes())
-            };
-            wait_until("it waits", || has("waiting\n"));
-            procs::await_helpers(pid, init);
+/// Reads in sips, as `ctr` does for a slow consumer, and stops when `is_over` says that it would.
+fn read_slowly(reader: &mut File, is_over: impl Fn() -> bool) -> usize {
+    let (mut total, mut sip) = (0, [0; 4096]);
+    while !is_over() {
+        total += reader.read(&mut sip).unwrap_or(0);
+        thread::sleep(Duration::from_millis(2));
+    }
+    total
+}
 
-            // The shim then learns of both at once.
-            procs::kill(pid, SIGSTOP);
-            procs::kill(procs::all().iter().find(|it| it.ppid == init).unwrap().pid, SIGTERM);
-            super::await_end(init);
-            let start = Instant::now();
-            procs::kill(pid, SIGCONT);
-            ask!(shim, "Wait", WaitRequest { id: &bundle.id }).unwrap();
-            assert!(has("last\n") || start.elapsed() >= Duration::from_millis(250));
-            ask!(shim, "Delete", DeleteRequest { id: &bundle.id }).unwrap();
-            ask!(shim, "Shutdown", ShutdownRequest {}).unwrap();
+#[test]
+fn an_exit_is_told_once_a_slow_reader_has_read_everything() {
+    lab::test(|node| {
+        let spec = Spec::new(&["head", "-c", "300000", "/dev/zero"]);
+        let task = node.draft(spec).io(unread()).create().unwrap();
+        let mut reader = open_without_reading(&task.streams.stdout);
+        thread::scope(|scope| {
+            let wait = scope.spawn(|| task.start().and_then(|_| task.wait()).unwrap());
+            assert_eq!(read_slowly(&mut reader, || wait.is_finished()), 300_000);
+        });
+    });
+}
+
+#[test]
+fn a_slow_reader_behind_ctr_gets_all_of_an_execs_output() {
+    lab::test(|node| {
+        let task = node.launch(Spec::idle());
+        for size in [100_000, 2_000_000] {
+            let mut exec = node.ctr();
+            exec.args([
+                "tasks",
+                "exec",
+                "--exec-id",
+                "slow",
+                task.id(),
+                "head",
+                "-c",
+                &size.to_string(),
+                "/dev/zero",
+            ]);
+            let mut ctr = exec.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap();
+            let (mut output, mut total) = (ctr.stdout.take().unwrap(), 0);
+            while let count @ 1.. = output.read(&mut [0; 4096]).unwrap() {
+                total += count;
+                thread::sleep(Duration::from_millis(2));
+            }
+            assert_eq!((ctr.wait().unwrap().success(), total), (true, size));
+        }
+    });
+}
+
+#[test]
+fn the_logs_of_jobs_that_end_at_once_are_whole() {
+    lab::test(|node| {
+        let pod = &node.pod();
+        let job = || {
+            for _ in 0..5 {
+                let container = pod.run("seq 20000");
+                container.exited();
+                container.wait_for_log("\n20000\n");
+            }
+        };
+        thread::scope(|scope| (0..9).for_each(|_| drop(scope.spawn(job))));
+    });
+}
+
+#[test]
+fn a_file_on_a_disk_that_stalls_at_the_delete_gets_every_byte() {
+    lab::test(|node| {
+        let (disk, _) = Mounted::disk(node);
+        let log = disk.0.join("log");
+        let io = Io { uri: Some(format!("file://{}", log.display())), ..Io::default() };
+        let task =
+            node.draft(Spec::new(&["head", "-c", "200000", "/dev/zero"])).io(io).create().unwrap();
+        lab::shell(&format!("fsfreeze --freeze {:?}", disk.0));
+        let deleted = task.start().and_then(|_| task.wait()).and_then(|_| task.delete());
+        lab::shell(&format!("fsfreeze --unfreeze {:?}", disk.0));
+        assert_eq!(deleted.unwrap(), 0);
+        wait_until("the file is whole", || log.metadata().unwrap().len() == 200_000);
+    });
+}
+
+#[test]
+fn a_copier_that_is_killed_again_and_again_leaves_no_gap() {
+    lab::test(|node| {
+        for terminal in [false, true] {
+            let io = Io { stdin: !terminal, terminal, ..unread() };
+            let task = node
+                .draft(Spec::new(if terminal { &["seq", "100000"] } else { &["cat"] }))
+                .io(io)
+                .launch();
+            let (shim, mut reader) = (task.shim_pid(), open_without_reading(&task.streams.stdout));
+            let text: String = (1..=100_000).map(|number| format!("{number}\n")).collect();
+            let expected = if terminal { text.replace('\n', "\r\n") } else { text.clone() };
+            let (mut seen, mut killed) = (Vec::new(), 0);
+            thread::scope(|scope| {
+                scope.spawn(|| (!terminal).then(|| task.streams.stdin.write(&text)));
+                wait_until("all has come", || {
+                    let is_due = seen.len() > killed * 50_000;
+                    for copier in procs::copiers(shim).into_iter().filter(|_| is_due) {
+                        killed += usize::from(kill(Pid::from_raw(copier), SIGKILL).is_ok());
+                    }
+                    let _ = (&mut reader).take(20_000).read_to_end(&mut seen);
+                    seen.len() >= expected.len()
+                });
+            });
+            assert!(seen == expected.as_bytes() && killed > 3, "{killed} kills");
         }
     });
 }

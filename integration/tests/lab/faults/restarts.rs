@@ -139,7 +139,7 @@ fn a_dead_shims_task_is_reported_with_its_true_code() {
         shim.launch(&bundle);
         lab::ask!(shim, "Wait", WaitRequest { id: &bundle.id }).unwrap();
         let pid = shim.pid();
-        procs::kill(pid, SIGKILL);
+        procs::kill_shim(pid);
         await_end(pid);
         assert_eq!(bundle.delete().exit_status, 0);
     });

@@ -66,6 +66,8 @@ fn a_pod_with_a_stuck_process_is_let_go_and_only_that_process_remains() {
                     .all(|line| line.ends_with("-abandoned"))
             };
             wait_until(&format!("it is abandoned ({mode:?}, {script})"), is_abandoned);
+            let metrics = || lab::run(&mut node.ctl(&["metrics"]));
+            wait_until("it is counted", || !metrics().contains("abandoned_processes_total 0"));
             before.assert_only_added(node, is_waiting);
             node.wait_for_log(&format!("pid {stuck} (ls), in state D, waiting in "));
             drop(dead);
@@ -76,16 +78,13 @@ fn a_pod_with_a_stuck_process_is_let_go_and_only_that_process_remains() {
 }
 
 #[test]
-fn an_init_that_waits_for_a_stuck_child_keeps_its_own_code() {
+fn an_init_that_exits_while_a_child_is_stuck_is_reported_with_its_own_code() {
     lab::test(|node| {
         abandon_after(node, "1s");
         let dead = DeadMount::new(node);
         let task = node.launch(with_dead_mount(&dead, "trap 'exit 7' USR1; ls /dead/x & wait"));
         dead.await_victims(1);
-        let init = task.pid();
         task.kill(nix::sys::signal::SIGUSR1).unwrap();
-        wait_until("init is inside its exit", || procs::command_line(init).is_empty());
-        task.kill(SIGKILL).unwrap();
         assert_eq!(task.wait().and(task.delete()).unwrap(), 7);
     });
 }
@@ -225,7 +224,7 @@ fn when_the_shim_is_dead_too_the_disks_are_let_go_at_once() {
         let spec = with_dead_mount(&dead, "exec ls /dead/x").bind(&disk.0, "/disk", "rbind");
         let (events, task) = (node.events(), node.launch(spec));
         dead.await_victims(1);
-        procs::kill(task.shim_pid(), SIGKILL);
+        procs::kill_shim(task.shim_pid());
         events.until(task.id(), "exit 137");
         drop(disk);
         wait_until("the disk is free", || !is_attached(&image));

@@ -77,7 +77,7 @@ fn a_pod_is_removed_after_all_its_shims_have_died() {
         let container = pod.run("exec payload pause");
         [&container.id, &pod.id]
             .iter()
-            .for_each(|id| procs::kill(procs::shim_of(id).unwrap(), SIGKILL));
+            .for_each(|id| procs::kill_shim(procs::shim_of(id).unwrap()));
         container.exited();
         pod.remove().unwrap();
     });
@@ -231,7 +231,7 @@ fn a_shim_that_is_killed_while_its_builder_is_stopped_leaves_nothing() {
             wait_until("the hook runs", || directory.join("running").exists());
             let builder = procs::all().into_iter().find(|stat| stat.comm == "shim:create").unwrap();
             procs::kill(builder.pid, nix::sys::signal::SIGSTOP);
-            procs::kill(procs::shim_of(&id).unwrap(), SIGKILL);
+            procs::kill_shim(procs::shim_of(&id).unwrap());
             create.join().unwrap();
         });
     });

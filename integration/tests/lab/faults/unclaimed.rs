@@ -1,8 +1,6 @@
 //! A caller gives up just as its call succeeds, and nobody starts or deletes what it has made.
 
 use std::cell::Cell;
-use std::fs;
-use std::path::Path;
 use std::time::Duration;
 
 use lab::cri::Pod;
@@ -12,7 +10,7 @@ use lab::task::Code;
 use lab::{Node, Spec, assert_contains, cancel_after, json, procs, program, wait_for, wait_until};
 use nix::sys::signal::{SIGCONT, SIGKILL};
 
-use super::{CRASH_TRIGGERS, await_end};
+use super::await_end;
 
 /// Calls under the shortest deadline that will do.
 fn in_time<T>(mut attempt: impl FnMut(Duration) -> Option<T>) -> T {
@@ -27,11 +25,10 @@ fn in_time<T>(mut attempt: impl FnMut(Duration) -> Option<T>) -> T {
 /// Returns the shim, which is stopped, and its task's id.
 fn give_up_after_create(node: &Node, call: impl Fn(Duration)) -> (i32, String) {
     node.install_shim(&program("debug-shim"));
-    let trigger = Path::new(CRASH_TRIGGERS).join("pid-asked");
-    fs::create_dir_all(CRASH_TRIGGERS).and_then(|()| fs::write(&trigger, "stop")).unwrap();
+    let trigger = lab::crash::arm("pid-asked", "stop");
     in_time(|limit| {
         call(limit);
-        (!trigger.exists()).then_some(())
+        trigger.has_fired().then_some(())
     });
     node.wait_for_log("failed to get task pid");
     node.install_shim(&program("containerd-shim-rust-v2"));

@@ -1,7 +1,9 @@
 //! The hostPath promise, through CRI and `ctr`. `kubernetes::hostpath` has it under kubelet.
 
+mod gate;
 mod types;
 mod undo;
+mod undo_trees;
 
 use std::fs;
 use std::os::unix::fs::symlink;

@@ -1,70 +1,31 @@
 //! The hostPath promise.
 
-use std::fs;
 use std::path::Path;
 
-use lab::cluster::{self, container, pod, pod_spec};
+use lab::cluster::{self, Cluster, container, pod};
+use lab::static_pods::MkdirWatch;
 use lab::{IMAGE, Value, assert_contains, json, shipped, wait_until};
-use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 
-use super::{by_class, with};
+use super::static_pods::{mounting, write_file};
+use super::{by_class, first_status, with};
 use crate::hostpath::{ANNOTATION, KINDS, TYPES, outcome, specimens};
 
-/// With `path` as an untyped hostPath at `/volume`.
-fn mounting(mut spec: Value, path: &Path) -> Value {
-    spec["containers"][0]["volumeMounts"] = json!([{"name": "volume", "mountPath": "/volume"}]);
-    with(spec, json!({"volumes": [{"name": "volume", "hostPath": {"path": path}}]}))
+const POLICY: &str = "packaging/kubernetes/admission-policy.yaml";
+
+/// The annotation that the API server would give it.
+fn admitted(cluster: &Cluster, pod: &Value) -> Value {
+    let mut command =
+        cluster.kubectl_command(&["create", "--dry-run=server", "-o", "json", "-f", "-"]);
+    let reply = lab::direct::feed(&mut command, pod.to_string().as_bytes());
+    assert!(reply.status.success(), "{}", String::from_utf8_lossy(&reply.stderr));
+    serde_json::from_slice::<Value>(&reply.stdout).unwrap()["metadata"]["annotations"][ANNOTATION]
+        .take()
 }
 
-fn manager(path: &Path) -> Value {
-    let spec = with(pod_spec("cat /volume; exec payload pause"), json!({"hostNetwork": true}));
-    pod("manager", mounting(spec, path))
-}
-
-/// By rename, as the node's own writer does. That fails if a directory is there.
-fn write_file(path: &Path) {
-    fs::create_dir_all(path.parent().unwrap()).unwrap();
-    fs::write(path.with_extension("new"), "the real thing\n").unwrap();
-    fs::rename(path.with_extension("new"), path).unwrap();
-}
-
-#[test]
-fn a_static_pod_whose_file_comes_late_leaves_no_directory_and_then_starts() {
-    cluster::standalone_test(|cluster| {
-        fs::remove_file(lab::SETTINGS).unwrap();
-        let top = cluster.node.scratch();
-        let path = top.join("secrets/kubernetes/kube-controller-manager/kubeconfig");
-        cluster.add_static_pod(&manager(&path));
-        wait_until("all four are removed", || cluster.node.log().matches("born at").count() >= 4);
-        assert!(!top.join("secrets").exists());
-        write_file(&path);
-        wait_until("the pod has the file", || {
-            cluster.log_on_disk("manager").contains("the real thing")
-        });
-    });
-}
-
-#[test]
-fn with_the_annotation_the_directory_never_exists() {
-    cluster::standalone_test(|cluster| {
-        let top = cluster.node.scratch();
-        let watch = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC).unwrap();
-        watch.add_watch(&top, AddWatchFlags::IN_CREATE).unwrap();
-        let path = top.join("kubeconfig");
-        let mut pod = manager(&path);
-        pod["metadata"]["annotations"] = json!({ANNOTATION: format!("{}=File", path.display())});
-        cluster.add_static_pod(&pod);
-        wait_until("the pod is refused", || {
-            cluster.node.log().contains("expected a file, found nothing")
-        });
-        write_file(&path);
-        wait_until("the pod has the file", || {
-            cluster.log_on_disk("manager").contains("the real thing")
-        });
-        let created: Vec<_> =
-            watch.read_events().unwrap().into_iter().map(|event| event.name.unwrap()).collect();
-        assert_eq!(created, ["kubeconfig.new"]);
-    });
+fn apply_policy(cluster: &Cluster) {
+    cluster.kubectl(&["apply", "-f", shipped(POLICY).to_str().unwrap()]);
+    let probe = pod("probe", mounting(by_class(""), &[("/a".as_ref(), "")]));
+    wait_until("the policy is in force", || admitted(cluster, &probe) == "/a=");
 }
 
 #[test]
@@ -123,17 +84,13 @@ fn every_type_meets_every_kind_and_a_refusal_is_one_line_of_describe() {
 }
 
 #[test]
-fn no_ordinary_volume_is_refused_and_the_policy_passes_types_on() {
+fn no_ordinary_volume_is_refused_when_the_policy_is_trusted() {
     cluster::test(&[], |cluster| {
-        cluster.kubectl(&[
-            "apply",
-            "-f",
-            shipped("packaging/kubernetes/admission-policy.yaml").to_str().unwrap(),
-        ]);
+        apply_policy(cluster);
+        cluster.node.configure("[hostpath]\ntrust_annotation = true");
         cluster.kubectl(&["create", "configmap", "data", "--from-literal=key=map"]);
         cluster.kubectl(&["create", "secret", "generic", "data", "--from-literal=key=secret"]);
         let (top, empty) = (cluster.node.scratch(), cluster.node.scratch());
-        let ramfs = lab::faults::Mounted::new(cluster.node, "-t ramfs ramfs");
         let host = |path: &Path, kind: &str| json!({"hostPath": {"path": path, "type": kind}});
         let volumes = [
             ("new-directory", host(&top.join("a/b"), "DirectoryOrCreate")),
@@ -141,7 +98,6 @@ fn no_ordinary_volume_is_refused_and_the_policy_passes_types_on() {
             ("top", host(&top, "")),
             ("old", host(&empty, "")),
             ("by-init", host(&top.join("by-init"), "")),
-            ("no-birth", host(&ramfs.0.join("missing"), "")),
             ("empty", json!({"emptyDir": {}})),
             ("map", json!({"configMap": {"name": "data"}})),
             ("secret", json!({"secret": {"secretName": "data"}})),
@@ -162,29 +118,90 @@ fn no_ordinary_volume_is_refused_and_the_policy_passes_types_on() {
         });
         let ordinary = pod("volumes", with(by_class(""), spec));
 
-        let admitted = |pod: &Value| {
-            let mut command =
-                cluster.kubectl_command(&["create", "--dry-run=server", "-o", "json", "-f", "-"]);
-            let reply = lab::direct::feed(&mut command, pod.to_string().as_bytes());
-            serde_json::from_slice::<Value>(&reply.stdout).unwrap()["metadata"]["annotations"]
-                [ANNOTATION]
-                .take()
-        };
-        let types = format!("{0}/a/b=DirectoryOrCreate,{0}/file=FileOrCreate", top.display());
-        wait_until("the policy is in force", || admitted(&ordinary) == types);
-        let mut by_hand = ordinary.clone();
-        by_hand["metadata"]["annotations"] = json!({ANNOTATION: "/own=File"});
-        assert_eq!(admitted(&by_hand), "/own=File");
-        assert!(
-            [by_class(""), mounting(by_class(""), &top)]
-                .into_iter()
-                .all(|spec| admitted(&pod("plain", spec)).is_null())
-        );
-
         cluster.apply(&ordinary);
         cluster.await_phase("volumes", "Succeeded");
         assert_eq!(cluster.kubectl(&["logs", "volumes", "main"]), "mapsecretmapmap3\n");
         assert!(!cluster.node.log().contains("born at"));
         cluster.kubectl(&["delete", "pod/volumes"]);
     });
+}
+
+#[test]
+fn the_policy_lists_what_is_mounted_whatever_the_author_writes_and_the_gate_holds_the_pod() {
+    cluster::test(&[], |cluster| {
+        apply_policy(cluster);
+        let forging = |spec| {
+            let mut pod = pod("forger", spec);
+            pod["metadata"]["annotations"] = json!({ANNOTATION: "/secret="});
+            pod
+        };
+        let paths = [
+            ("/a/", ""),
+            ("/b", "File"),
+            ("/c,/secret", ""),
+            ("/secret ", ""),
+            ("/d e", ""),
+            ("/unused", ""),
+        ];
+        let mut spec = mounting(by_class(""), &paths.map(|(path, kind)| (Path::new(path), kind)));
+        spec["containers"][0]["volumeMounts"].as_array_mut().unwrap().pop();
+        assert_eq!(admitted(cluster, &forging(spec)), "/a/=,/b=File,/d e=");
+        assert_eq!(admitted(cluster, &forging(by_class(""))), "");
+        assert!(admitted(cluster, &pod("plain", by_class(""))).is_null());
+        for (is_read_only, expected) in [(false, "/a=,/a/f=:late,/ab="), (true, "/a=,/a/f=,/ab=")] {
+            let mut spec =
+                mounting(by_class(""), &["/a", "/a/f", "/ab"].map(|path| (Path::new(path), "")));
+            let mount = json!([{"name": "v0", "mountPath": "/v", "readOnly": is_read_only}]);
+            spec["initContainers"] =
+                json!([with(container("init", "true"), json!({"volumeMounts": mount}))]);
+            assert_eq!(admitted(cluster, &pod("nested", spec.clone())), expected);
+            spec["initContainers"][0]["securityContext"] = json!({"privileged": true});
+            assert_eq!(admitted(cluster, &pod("nested", spec)), "/a=,/a/f=:late,/ab=:late");
+        }
+        cluster.apply(&pod("unbound", with(by_class(""), json!({"schedulerName": "none"}))));
+        let metadata = json!({"name": "unbound", "annotations": {ANNOTATION: "/secret="}});
+        let binding = json!({"apiVersion": "v1", "kind": "Binding", "metadata": metadata, "target": {"name": cluster::NODE}});
+        wait_until("a Binding cannot bring the annotation", || {
+            let mut create = cluster.kubectl_command(&["create", "--dry-run=server", "-f", "-"]);
+            let said = lab::direct::feed(&mut create, binding.to_string().as_bytes()).stderr;
+            String::from_utf8_lossy(&said).contains("a Binding may not set")
+        });
+
+        cluster.node.configure("[hostpath]\ntrust_annotation = true");
+        let top = cluster.node.scratch();
+        let (path, watch) = (top.join("file"), MkdirWatch::new(&top));
+        let spec = with(by_class("cat /v0"), json!({"restartPolicy": "Never"}));
+        cluster.apply(&forging(mounting(spec, &[(&path, "")])));
+        cluster.node.wait_for_log("expected an existing path, found nothing");
+        let patch = json!({"metadata": {"annotations": {ANNOTATION: "/secret="}}}).to_string();
+        for more in [&[][..], &["--subresource=status"]] {
+            cluster.kubectl(&[&["patch", "pod/forger", "-p", &patch], more].concat());
+            assert_eq!(
+                cluster.get("pod/forger")["metadata"]["annotations"][ANNOTATION],
+                format!("{}=", path.display())
+            );
+        }
+
+        let listed = cluster.kubectl(&["get", "pods,pv", "-A", "-o", "json"]);
+        let audit = lab::direct::feed(&mut cluster.node.ctl(&["audit"]), listed.as_bytes());
+        assert_contains(
+            String::from_utf8_lossy(&audit.stdout),
+            format!("# Pod default/forger\n#   {path:?}\n"),
+        );
+
+        write_file(&path);
+        assert_eq!(first_status(&cluster.await_phase("forger", "Succeeded"))["restartCount"], 0);
+        assert!(watch.made().is_empty());
+    });
+}
+
+/// No API server at hand serves `v1`.
+#[test]
+fn the_two_policies_differ_only_in_their_version() {
+    let [beta, stable] = [POLICY, &POLICY.replace(".yaml", "-v1.yaml")].map(|file| {
+        let text = std::fs::read_to_string(shipped(file)).unwrap();
+        text[text.find("apiVersion").unwrap()..].to_owned()
+    });
+    assert_ne!(beta, stable);
+    assert_eq!(beta.replace("/v1beta1", "/v1"), stable);
 }

@@ -1,7 +1,10 @@
 //! Under a real kubelet, configured by the shipped files alone.
 
+mod chart;
 mod hostpath;
 mod reboots;
+mod static_pods;
+mod systemd;
 mod workloads;
 
 use lab::cluster::pod_spec;

@@ -64,8 +64,55 @@ fn controllers_run_their_pods_and_survive_an_upgrade() {
         wait_until("kubelet has reconnected", || exec().stdout == b"still\n");
         // So that the new binary has to clean up after an old shim.
         let orphan = &node.running_containers()[0];
-        procs::kill(procs::shim_of(&orphan.id).unwrap(), nix::sys::signal::SIGKILL);
+        procs::kill_shim(procs::shim_of(&orphan.id).unwrap());
         orphan.exited();
+    });
+}
+
+#[test]
+fn killing_the_server_of_every_task_restarts_nothing() {
+    cluster::test(&["--default"], |cluster| {
+        let (node, mut spec) = (cluster.node, cluster::pod_spec("exec payload pause"));
+        let probe = json!({"exec": {"command": ["true"]}, "periodSeconds": 1, "timeoutSeconds": 10, "failureThreshold": 1});
+        spec["containers"][0]["livenessProbe"] = probe;
+        spec["containers"]
+            .as_array_mut()
+            .unwrap()
+            .push(cluster::container("other", "exec payload pause"));
+        let names = ["one", "two"];
+        names.iter().for_each(|name| cluster.apply(&cluster::pod(name, spec.clone())));
+        names.iter().for_each(|name| drop(cluster.await_phase(name, "Running")));
+        // A pause task's id is its sandbox's.
+        let tasks = || -> Vec<_> {
+            node.listed_tasks()
+                .iter()
+                .map(|it| (it["id"].as_str().unwrap().to_owned(), it["pid"].clone()))
+                .collect()
+        };
+        wait_until("all run", || {
+            node.listed_tasks().iter().filter(|it| it["state"] == "running").count() == 6
+        });
+        let before = tasks();
+        for role in [procs::Role::Server, procs::Role::Keeper, procs::Role::Server] {
+            before.iter().for_each(|(id, _)| _ = procs::kill_one(id, role));
+        }
+        // By the time that kubelet has told of a new pod, it has looked at the others again.
+        cluster.apply(&cluster::pod("later", cluster::pod_spec("true")));
+        cluster.await_object("pod/later", "has run", |pod| {
+            let status = &pod["status"]["containerStatuses"][0];
+            status["state"]["terminated"].is_object()
+                || status["lastState"]["terminated"].is_object()
+        });
+        for name in names {
+            assert_eq!(
+                cluster.kubectl(&["exec", name, "-c", "other", "--", "echo", "alive"]),
+                "alive\n"
+            );
+            let statuses = &cluster.get(&format!("pod/{name}"))["status"]["containerStatuses"];
+            assert_eq!([0, 1].map(|index| statuses[index]["restartCount"].as_u64()), [Some(0); 2]);
+        }
+        let after = tasks();
+        assert!(before.iter().all(|task| after.contains(task)), "{before:?} became {after:?}");
     });
 }
 

@@ -79,7 +79,7 @@ fn sweep_clears_up_after_dead_shims_and_leaves_live_ones_alone() {
         );
         node.stop_containerd(SIGKILL);
         procs::kill(shims[0], SIGSTOP);
-        procs::kill(shims[1], SIGKILL);
+        procs::kill_shim(shims[1]);
         await_reason(node, orphan.id(), "its shim is dead");
 
         let planned = json(&mut node.ctl(&["sweep", "--dry-run"]))["tasks"].take();
@@ -104,7 +104,7 @@ fn a_swept_task_keeps_its_exit_code_for_containerd() {
         let shim = bundle.start_shim(b"");
         shim.launch(&bundle);
         wait_until("it has ended", || row(node, &bundle.id)["exit_status"] == 7);
-        procs::kill(shim.pid(), SIGKILL);
+        procs::kill_shim(shim.pid());
         wait_until("it is swept", || run(&mut node.ctl(&["sweep"])).contains("removed"));
         assert_eq!(bundle.delete().exit_status, 7);
     });

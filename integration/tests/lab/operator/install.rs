@@ -8,8 +8,10 @@ use nix::sys::signal::SIGTERM;
 
 use super::{json, outcome};
 
+pub const BY_PATH: &str = "+runtime_type = \"io.containerd.runc.v2\"";
+
 /// As people keep theirs.
-const COMMENTED: &str = r#"
+pub const COMMENTED: &str = r#"
 # Pinned after the incident; ask before changing.
 [plugins."io.containerd.grpc.v1.cri".containerd]
   default_runtime_name = "runc"   # not crun
@@ -25,19 +27,32 @@ const COMMENTED: &str = r#"
 [metrics]
   grpc_histogram = true # for the dashboard"#;
 
-fn plain(node: &Node, version: u32) -> String {
+pub fn plain(node: &Node, version: u32) -> String {
     let first = if version == 1 { String::new() } else { format!("version = {version}\n") };
     // containerd 2.1 ignores the first version's name for CRI.
     let names = if version == 1 && highest_version(node) == 3 { 3 } else { version };
     first + &node.plain_config(names).concat()
 }
 
-fn highest_version(node: &Node) -> u32 {
-    if node.version().starts_with('1') { 2 } else { 3 }
+pub fn highest_version(node: &Node) -> u32 {
+    match &*node.version() {
+        "1.6" | "1.7" => 2,
+        "2.0" | "2.1" | "2.2" => 3,
+        _ => 4,
+    }
+}
+
+pub fn talos_part(node: &Node) -> String {
+    let part = fs::read_to_string(shipped("packaging/talos/10-rust.part")).unwrap();
+    shell("mkdir -p /etc/cri/conf.d");
+    fs::write("/etc/cri/conf.d/base-spec.json", run(node.ctr().args(["oci", "spec"]))).unwrap();
+    // `packages::` runs it with Talos's cgroup for shims.
+    let part = part.replace(r#"ShimCgroup = "/podruntime/shim""#, r#"ShimCgroup = """#);
+    part.replace("/usr/local/bin/containerd-shim-rust-v2", node.shim().to_str().unwrap())
 }
 
 /// Every file that these commands could touch, with its mode and content.
-fn snapshot(node: &Node) -> String {
+pub fn snapshot(node: &Node) -> String {
     let home = node.config_file().with_file_name("");
     shell(&format!(
         "cd {home:?}; for file in $(find *.toml .[a-z]* conf.d /etc/containerd-shim-rust 2>/dev/null | sort); do
@@ -45,7 +60,7 @@ fn snapshot(node: &Node) -> String {
     ))
 }
 
-fn start_from(node: &Node, config: Option<&str>) -> String {
+pub fn start_from(node: &Node, config: Option<&str>) -> String {
     shell(&format!(
         "cd {:?}; rm -rf config.toml conf.d /etc/containerd-shim-rust",
         node.config_file().with_file_name("")
@@ -102,10 +117,14 @@ fn each_kind_of_config_gets_the_handler_and_is_restored_byte_for_byte() {
                 main.matches("\r\n").count(),
                 if config.contains('\r') { main.matches('\n').count() } else { 0 }
             );
-            assert_eq!(diff.contains("+SystemdCgroup = true"), config.contains("SystemdCgroup"));
+            let names_driver = highest_version(node) == 2 || diff.contains(BY_PATH);
+            assert_eq!(
+                diff.contains("+SystemdCgroup = true"),
+                names_driver && config.contains("SystemdCgroup")
+            );
             assert_eq!(
                 diff.contains("conf.d/rust.toml"),
-                highest_version(node) == 3 && config.contains("version =")
+                highest_version(node) > 2 && config.contains("version =")
             );
             assert_contains(install(&[]), "installed already");
             assert_eq!(snapshot(node), installed);
@@ -209,9 +228,9 @@ fn the_default_is_taken_only_from_plain_runc_with_its_settings_and_can_be_given_
 
         let before = start_from(node, Some(&with("NoPivotRoot = true")));
         assert_contains(run(&mut node.ctl(&["install", "--default"])), "+NoPivotRoot = true");
-        assert_contains(run(&mut node.ctl(&["check"])), "rust, the default");
+        assert_contains(outcome(&mut node.ctl(&["check"])).1, "rust, the default");
         run(&mut node.ctl(&["install", "--no-default"]));
-        assert_contains(run(&mut node.ctl(&["check"])), "rust, chosen by RuntimeClass");
+        assert_contains(outcome(&mut node.ctl(&["check"])).1, "rust, chosen by RuntimeClass");
         run(&mut node.ctl(&["uninstall"]));
         assert_eq!(snapshot(node), before);
     });
@@ -229,7 +248,7 @@ fn a_handler_that_was_written_by_hand_or_has_gone_stale_is_repaired_and_removed(
         run(&mut node.ctl(&["uninstall"]));
         assert!(!fs::read_to_string(node.config_file()).unwrap().contains("rust"));
 
-        if highest_version(node) == 3 {
+        if highest_version(node) > 2 {
             start_from(node, Some(&plain(node, 2)));
             run(&mut node.ctl(&["install"]));
             let migrated = shell(&format!(
@@ -238,9 +257,29 @@ fn a_handler_that_was_written_by_hand_or_has_gone_stale_is_repaired_and_removed(
                 node.config_file()
             ));
             fs::write(node.config_file(), migrated).unwrap();
-            assert_contains(outcome(&mut node.ctl(&["check"])).1, "loses settings");
+            let loses = outcome(&mut node.ctl(&["check"])).1.contains("loses settings");
+            assert_eq!(loses, highest_version(node) < 4);
             run(&mut node.ctl(&["install"]));
+            assert_runs_a_pod(node, "rust");
             run(&mut node.ctl(&["check"]));
+        }
+    });
+}
+
+#[test]
+fn becoming_the_default_sets_the_mode_unless_that_key_is_set() {
+    lab::test(|node| {
+        for (settings, mode) in [
+            ("# Ours.\r\n[teardown]\r\nabandon_after = 'never'\r\n", "static"),
+            ("[[hostpath.rule]]\npath = '/a'\ntype = ''\n", "static"),
+            ("hostpath.missing = 'refuse'", "refuse"),
+        ] {
+            start_from(node, Some(&plain(node, 2)));
+            node.configure(settings);
+            run(&mut node.ctl(&["install", "--default"]));
+            assert_contains(outcome(&mut node.ctl(&["check"])).1, format!("missing = {mode:?}"));
+            run(&mut node.ctl(&["uninstall"]));
+            assert_eq!(fs::read_to_string(lab::SETTINGS).unwrap(), settings);
         }
     });
 }
@@ -283,11 +322,8 @@ fn the_shipped_files_work_as_their_comments_say() {
                 )
             };
             // Talos merges its parts into one file.
-            configs.extend([
-                importing(2),
-                importing(3),
-                plain(node, 3) + &read("packaging/talos/10-rust.part"),
-            ]);
+            configs.extend([importing(2), importing(3), plain(node, 3) + &talos_part(node)]);
+            configs.extend((highest_version(node) == 4).then(|| importing(4)));
         }
         for config in configs {
             start_from(node, Some(&config));
@@ -314,10 +350,12 @@ fn check_names_each_fault_with_its_cure() {
                 .to_owned()
         };
         start_from(node, Some(&plain(node, 2)));
+        node.restart_containerd(SIGTERM);
+        node.await_cri();
         assert_eq!(outcome(&mut node.ctl(&["check"])).0, 3);
         assert_contains(cure_for("handler", "fault", "no handler"), "rust-shimctl install");
         run(&mut node.ctl(&["install"]));
-        assert_contains(cure_for("containerd", "warning", "changed since"), "restart");
+        assert_contains(cure_for("running", "fault", "lacks the handler"), "restart");
         node.configure("[teardown]\nabandon = '1s'");
         assert_contains(cure_for("settings", "fault", "line 2: unknown field"), "correct it");
         fs::set_permissions(node.shim(), fs::Permissions::from_mode(0o777)).unwrap();

@@ -1,7 +1,12 @@
 //! `rust-shimctl`.
 
+mod audit;
 mod diagnose;
+mod distributions;
 mod install;
+mod install_forms;
+mod monitoring;
+mod upgrade;
 
 use std::process::Command;
 

@@ -8,8 +8,7 @@ use runtime_spec::mount_options::{Depth, Flags, MountOptions};
 use runtime_spec::namespaces::Kind;
 use runtime_spec::resources::Version;
 
-use super::filesystem;
-use super::mounts::set_bind_flags;
+use super::filesystem::{self, set_bind_flags};
 use super::pivot::PRIVATE;
 use crate::cgroup;
 use crate::engine::Launch;

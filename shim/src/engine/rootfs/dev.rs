@@ -11,8 +11,10 @@ use runtime_spec::devices::DeviceNode;
 use runtime_spec::mount_options::Depth;
 use runtime_spec::namespaces::Kind;
 
+use crate::child::Channel;
 use crate::engine::root::{Make, Root, file_type};
-use crate::error::{Context, Result, Tolerate, fail};
+use crate::engine::{Request, ask_for_fd};
+use crate::error::{Context, Result, Tolerate};
 use crate::sys::mount::Mount;
 
 const LINKS: &[(&str, &str)] = &[
@@ -23,11 +25,13 @@ const LINKS: &[(&str, &str)] = &[
     ("ptmx", "pts/ptmx"),
 ];
 
-pub(super) fn populate(root: &Root, plan: &Plan) -> Result<()> {
+pub(super) fn populate(root: &Root, plan: &Plan, builder: &Channel) -> Result<()> {
     // Privileged containers list the host's ptmx, which would give terminals of another devpts.
-    for node in plan.device_nodes.iter().filter(|node| node.path != Path::new("/dev/ptmx")) {
+    let nodes = plan.device_nodes.iter().enumerate();
+    for (index, node) in nodes.filter(|(_, node)| node.path != Path::new("/dev/ptmx")) {
         let can_make = !plan.namespaces.has(Kind::User) || node.file_type == libc::S_IFIFO;
-        let made = if can_make { make_node(root, node) } else { bind_node(root, node) };
+        let made =
+            if can_make { make_node(root, node) } else { bind_node(root, node, index, builder) };
         made.context(format_args!("create device {:?}", node.path))?;
     }
     make_links(root).context("create the links in /dev")
@@ -47,13 +51,17 @@ fn make_node(root: &Root, node: &DeviceNode) -> Result<()> {
     Ok(())
 }
 
-/// A user namespace may not make devices, so it borrows the host's.
-fn bind_node(root: &Root, node: &DeviceNode) -> Result<()> {
-    let source = Mount::bind(&node.path, Depth::Top)?;
-    let found = stat::fstat(&source)?;
-    if file_type(&found).bits() != node.file_type || found.st_rdev != number(node) {
-        fail!("the host's is not device {}:{}", node.major, node.minor);
-    }
+/// A user namespace may not make devices. It borrows the host's, if that is at the same path.
+fn bind_node(root: &Root, node: &DeviceNode, index: usize, builder: &Channel) -> Result<()> {
+    let is_it = |hosts: &Mount| {
+        let is_same =
+            |found| file_type(&found).bits() == node.file_type && found.st_rdev == number(node);
+        stat::fstat(hosts).is_ok_and(is_same)
+    };
+    let source = match Mount::bind(&node.path, Depth::Top).ok().filter(is_it) {
+        Some(hosts) => hosts,
+        None => Mount(ask_for_fd(builder, Request::MakeDevice(index))?),
+    };
     // Never through a symlink, which could aim it at a file in /proc.
     let (directory, name) = node.path.parent().zip(node.path.file_name()).ok_or(Errno::EINVAL)?;
     let directory = Root::new(root.make(directory, Make::Directory)?);

@@ -8,6 +8,9 @@ mod masks;
 mod mounts;
 mod pivot;
 
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
 use nix::sys::stat::{Mode, umask};
 use runtime_spec::mount_options::{Depth, Flags};
 
@@ -15,37 +18,40 @@ use super::Launch;
 use super::procfs::Procfs;
 use super::root::Root;
 use crate::child::Channel;
-use crate::error::{Context, Result};
-use crate::sys::mount::Mount;
+use crate::error::{Context, Result, Tolerate};
+use crate::sys::mount::{self, Mount};
 
 pub(super) struct Rootfs<'a> {
     pub root: Root,
+    /// Where that is, on the host.
+    path: PathBuf,
     launch: &'a Launch<'a>,
     procfs: &'a Procfs,
     /// Mounts that stay writable until nothing more has to be created in them.
-    read_only_later: Vec<Mount>,
+    read_only_later: Vec<(Mount, &'a Path)>,
 }
 
 impl<'a> Rootfs<'a> {
     /// Makes every mount and device node, while the host's root is still the root.
     pub fn assemble(launch: &'a Launch, procfs: &'a Procfs, builder: &Channel) -> Result<Self> {
         let plan = launch.plan;
-        let root =
+        let (root, path) =
             pivot::prepare(plan).context(format_args!("prepare the rootfs {:?}", plan.root))?;
-        let mut rootfs = Self { root, launch, procfs, read_only_later: Vec::new() };
+        let mut rootfs = Self { root, path, launch, procfs, read_only_later: Vec::new() };
         let usual_umask = umask(Mode::empty());
         for (index, mount) in plan.mounts.iter().enumerate() {
             rootfs.mount(index, mount, builder)?;
         }
         if !plan.binds_dev() {
-            dev::populate(&rootfs.root, plan)?;
+            dev::populate(&rootfs.root, plan, builder)?;
         }
         umask(usual_umask);
         Ok(rootfs)
     }
 
     /// Makes it the root, and lets go of the host's.
-    pub fn enter(&self) -> Result<()> {
+    pub fn enter(&mut self) -> Result<()> {
+        self.follow_hooks().context("find the rootfs again")?;
         let options = self.launch.container.options;
         pivot::enter(&self.root, self.launch.plan, self.procfs, options.no_pivot_root)
             .context("switch to the container's root")
@@ -55,12 +61,30 @@ impl<'a> Rootfs<'a> {
     pub fn seal(&self) -> Result<()> {
         let plan = self.launch.plan;
         let root = plan.root_read_only.then(|| self.root_mount()).transpose()?;
-        for mount in self.read_only_later.iter().chain(&root) {
+        for mount in self.read_only_later.iter().map(|(mount, _)| mount).chain(&root) {
             mount
                 .set_attributes(Flags::READ_ONLY.attributes(), Depth::Top)
                 .context("remount read-only")?;
         }
-        masks::apply(&self.root, plan)
+        masks::apply(&self.root, self.procfs, plan)
+    }
+
+    /// A hook may have mounted another tree over the rootfs. That tree is then the root.
+    fn follow_hooks(&mut self) -> Result<()> {
+        let top = Root::at(&self.path)?;
+        if mount::id_of(&top)? == mount::id_of(&self.root)? {
+            return Ok(());
+        }
+        self.root = top;
+        for (_, destination) in std::mem::take(&mut self.read_only_later) {
+            let found = self.root.find(destination).tolerate(Errno::ENOENT)?;
+            let Some(copy) = found else { continue };
+            // The hook may have taken the mount along, or only its directory.
+            if mount::id_of(&copy)? != mount::id_of(&self.root)? {
+                self.read_only_later.push((Mount(copy), destination));
+            }
+        }
+        Ok(())
     }
 
     fn root_mount(&self) -> nix::Result<Mount> {

@@ -1,33 +1,35 @@
 //! The spec's mounts. Each is finished while it is still detached, then attached to a descriptor.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::sys::stat;
+use nix::unistd;
 use runtime_spec::mount_options::{Depth, Flags, MountOptions};
 use runtime_spec::mounts::{self, Bind, Source};
 use runtime_spec::namespaces::Kind;
 
 use super::{Rootfs, cgroups, copy_up, filesystem};
 use crate::child::Channel;
-use crate::engine::root::{Make, Root};
-use crate::engine::{Fingerprint, Request, Role, only_fd};
+use crate::engine::root::{Make, Root, file_type};
+use crate::engine::{Fingerprint, Request, Role, ask_for_fd};
 use crate::error::{Context, Result, Tolerate, fail};
-use crate::sys::mount::Mount;
+use crate::sys::mount::{self, Mount};
 use crate::sys::security;
 
-impl Rootfs<'_> {
+impl<'a> Rootfs<'a> {
     pub(super) fn mount(
         &mut self,
         index: usize,
-        planned: &mounts::Mount,
+        planned: &'a mounts::Mount,
         builder: &Channel,
     ) -> Result<()> {
         let (mounted, what) = match &planned.source {
             Source::Bind(bind) => (self.bind(index, planned, bind, builder), bind.path.as_path()),
             Source::Cgroups => (self.cgroups(planned), Path::new("cgroup")),
+            Source::Remount => (self.remount(planned), Path::new("remount")),
             Source::Filesystem { kind, device } => {
                 (self.filesystem(planned, kind, device), kind.as_ref())
             }
@@ -45,8 +47,7 @@ impl Rootfs<'_> {
     ) -> Result<Mount> {
         // A mapped root can neither idmap a mount nor get through the host's private directories.
         let mount = if bind.idmap.is_some() || self.launch.plan.namespaces.has(Kind::User) {
-            builder.send(&Request::OpenSource(index), &[])?;
-            Mount(only_fd(builder.expect::<()>()?.1)?)
+            Mount(ask_for_fd(builder, Request::OpenSource(index))?)
         } else {
             Mount::bind(&bind.path, bind.depth)?
         };
@@ -56,7 +57,7 @@ impl Rootfs<'_> {
         {
             fail!("the source was replaced after it had been checked");
         }
-        set_bind_flags(&mount, first_flags(planned))?;
+        filesystem::set_bind_flags(&mount, first_flags(planned))?;
         let target = self.root.make(&planned.destination, Make::like(&mount)?)?;
         self.attach(mount, target)
     }
@@ -68,13 +69,27 @@ impl Rootfs<'_> {
         Ok(mount)
     }
 
+    fn remount(&self, planned: &mounts::Mount) -> Result<Mount> {
+        // A link of the image's could lead it to a volume.
+        let (options, target) = (&planned.options, self.root.find_literally(&planned.destination)?);
+        let only_the_mount = if options.bind.is_some() { libc::MS_BIND } else { 0 };
+        let flags = libc::MS_REMOUNT | only_the_mount | first_flags(planned).on;
+        unistd::fchdir(self.procfs)?;
+        let link = format!("self/fd/{}", target.as_raw_fd());
+        mount::by_path("".as_ref(), link.as_ref(), "", flags, &options.data)?;
+        Ok(Mount(target))
+    }
+
     fn filesystem(&mut self, planned: &mounts::Mount, kind: &str, device: &str) -> Result<Mount> {
         let destination = &planned.destination;
         let mut options = MountOptions { flags: first_flags(planned), ..planned.options.clone() };
-        if matches!(kind, "proc" | "sysfs")
-            && matches!(self.root.find_literally(destination), Err(Errno::ELOOP))
-        {
-            // An image could otherwise send it elsewhere, and leave files of its own in its place.
+        let is_link = || {
+            let itself = self.root.open(destination, OFlag::O_PATH | OFlag::O_NOFOLLOW);
+            itself.and_then(stat::fstat).is_ok_and(|file| file_type(&file) == stat::SFlag::S_IFLNK)
+        };
+        if matches!(kind, "proc" | "sysfs") && is_link() {
+            // An image could otherwise send it elsewhere, and leave files of its own in its place
+            // (CVE-2019-19921).
             fail!("the path is a symlink, and must be an ordinary directory");
         }
         let covered = self.root.find(destination).tolerate(Errno::ENOENT)?;
@@ -86,8 +101,12 @@ impl Rootfs<'_> {
         let target = covered.map_or_else(|| self.root.make(destination, Make::Directory), Ok)?;
 
         let label = self.launch.plan.mount_label.as_deref();
-        let mount = filesystem::create(kind, device, &options, label)?;
-        if options.copy_up {
+        let mount = if filesystem::has_long_value(device, &options) {
+            filesystem::create_by_path(kind, device, &options, label, &self.path)?
+        } else {
+            filesystem::create(kind, device, &options, label)?
+        };
+        if options.copy_up && kind == "tmpfs" {
             copy_up::copy(&target, &mount).context("tmpcopyup")?;
         }
         if let Some(label) = label.filter(|_| kind == "mqueue") {
@@ -115,8 +134,8 @@ impl Rootfs<'_> {
             fail!("it cannot be mounted because {inside:?} is inside /proc");
         }
         if Make::like(&mount)? != Make::like(&target)? {
-            // Docker knows this phrase.
-            fail!("not a directory: one of source and target is a directory and the other is not");
+            // Docker looks for the first words, and would take "is a directory" to be about the program.
+            fail!("not a directory: source and target must both be directories, or both be files");
         }
         mount.attach(target)?;
         if inside == Path::new("/") {
@@ -126,16 +145,22 @@ impl Rootfs<'_> {
     }
 
     /// Propagation is set last, because attaching a mount changes it.
-    fn finish(&mut self, planned: &mounts::Mount, mount: Mount) -> Result<()> {
+    fn finish(&mut self, planned: &'a mounts::Mount, mount: Mount) -> Result<()> {
         let options = &planned.options;
         options
             .propagation
             .iter()
             .try_for_each(|propagation| mount.set_propagation(*propagation))?;
-        let recursive = options.recursive_flags.attributes();
-        mount.set_attributes(recursive, Depth::Recursive).context("apply the recursive options")?;
-        if first_flags(planned) != options.flags {
-            self.read_only_later.push(mount);
+        let mut recursive = options.recursive_flags;
+        let is_read_only = options.flags.read_only() || recursive.read_only();
+        // A new tmpfs has nothing below it yet.
+        if planned.is("tmpfs") {
+            recursive = recursive.writable();
+        }
+        let set = mount.set_attributes(recursive.attributes(), Depth::Recursive);
+        set.context("apply the recursive options")?;
+        if is_read_only && is_filled_later(planned) {
+            self.read_only_later.push((mount, &planned.destination));
         }
         Ok(())
     }
@@ -144,21 +169,11 @@ impl Rootfs<'_> {
 const PROC_ROOT_INODE: u64 = 1;
 
 /// Nodes, nested mount points and the console are still to be made in a tmpfs and in `/dev`.
-fn first_flags(planned: &mounts::Mount) -> Flags {
-    let flags = planned.options.flags;
-    let is_filled_later = planned.is("tmpfs") || planned.destination == Path::new("/dev");
-    if is_filled_later { flags.writable() } else { flags }
+fn is_filled_later(planned: &mounts::Mount) -> bool {
+    planned.is("tmpfs") || planned.destination == Path::new("/dev")
 }
 
-/// With no flag given a bind keeps its source's. With any, it has only those given, as in runc.
-pub(super) fn set_bind_flags(mount: &Mount, flags: Flags) -> Result<()> {
-    if flags.is_empty() {
-        return Ok(());
-    }
-    match mount.set_attributes(flags.replacing().attributes(), Depth::Top) {
-        // A user namespace locks the source's flags on. They stay, unless one is refused by name.
-        Err(Errno::EPERM) => mount.set_attributes(flags.attributes(), Depth::Top),
-        set => set,
-    }
-    .context("set its flags")
+fn first_flags(planned: &mounts::Mount) -> Flags {
+    let flags = planned.options.flags;
+    if is_filled_later(planned) { flags.writable() } else { flags }
 }

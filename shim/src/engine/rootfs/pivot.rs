@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
@@ -21,8 +21,8 @@ use crate::sys::mount::Mount;
 const SLAVE: Propagation = Propagation { kind: libc::MS_SLAVE, depth: Depth::Top };
 pub(super) const PRIVATE: Propagation = Propagation { kind: libc::MS_PRIVATE, depth: Depth::Top };
 
-/// Returns the rootfs as a mount of its own, from which nothing propagates to the host.
-pub(super) fn prepare(plan: &Plan) -> Result<Root> {
+/// Returns the rootfs as a mount of its own, from which nothing propagates to the host, and its path.
+pub(super) fn prepare(plan: &Plan) -> Result<(Root, PathBuf)> {
     // Bind sources are cloned from this tree, so this decides whether volumes can propagate.
     set_propagation(Path::new("/"), plan.root_propagation.unwrap_or(Propagation::RSLAVE))?;
 
@@ -32,7 +32,7 @@ pub(super) fn prepare(plan: &Plan) -> Result<Root> {
     let target = Root::at(&rootfs)?;
     let mount = Mount::bind_fd(&target, Depth::Recursive)?;
     mount.attach(target)?;
-    Ok(Root::new(mount.0))
+    Ok((Root::new(mount.0), rootfs))
 }
 
 pub(super) fn enter(root: &Root, plan: &Plan, procfs: &Procfs, no_pivot_root: bool) -> Result<()> {

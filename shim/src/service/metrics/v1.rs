@@ -4,13 +4,13 @@ use containerd_shim_protos::cgroups::metrics::{
 };
 use protobuf::MessageField;
 
-use super::{PAGE_SIZES, device_numbers, number};
-use crate::cgroup::{Cgroup, keyed};
+use super::{Files, device_numbers, number};
+use crate::cgroup::keyed;
 
 /// `cpuacct.stat` counts in hundredths of a second.
 const NANOSECONDS_PER_TICK: u64 = 10_000_000;
 
-pub(super) fn collect(cgroup: &Cgroup) -> Metrics {
+pub(super) fn collect(cgroup: &Files) -> Metrics {
     let pids = PidsStat {
         current: number(cgroup, "pids.current"),
         // Here, no limit is zero.
@@ -21,7 +21,8 @@ pub(super) fn collect(cgroup: &Cgroup) -> Metrics {
         cgroup.read("memory.oom_control"),
         MemoryOomControl { oom_kill_disable, under_oom, oom_kill }
     );
-    let page_sizes = PAGE_SIZES.iter().filter(|_| cgroup.directory("hugetlb").is_ok());
+    let page_sizes =
+        cgroup.page_sizes.iter().filter(|_| cgroup.cgroup.directory("hugetlb").is_ok());
     Metrics {
         pids: Some(pids).into(),
         cpu: Some(cpu(cgroup)).into(),
@@ -33,7 +34,7 @@ pub(super) fn collect(cgroup: &Cgroup) -> Metrics {
     }
 }
 
-fn cpu(cgroup: &Cgroup) -> CPUStat {
+fn cpu(cgroup: &Files) -> CPUStat {
     let ticks = cgroup.read("cpuacct.stat");
     let time = |key| keyed(&ticks, key).unwrap_or(0).saturating_mul(NANOSECONDS_PER_TICK);
     let per_cpu = cgroup.read("cpuacct.usage_percpu");
@@ -51,7 +52,7 @@ fn cpu(cgroup: &Cgroup) -> CPUStat {
     CPUStat { usage: Some(usage).into(), throttling: Some(throttling).into(), ..Default::default() }
 }
 
-fn memory(cgroup: &Cgroup) -> MemoryStat {
+fn memory(cgroup: &Files) -> MemoryStat {
     let entry = |prefix: &str| {
         let [limit, usage, max, failcnt] =
             ["limit_in_bytes", "usage_in_bytes", "max_usage_in_bytes", "failcnt"]
@@ -103,7 +104,7 @@ fn memory(cgroup: &Cgroup) -> MemoryStat {
     }
 }
 
-fn block_io(cgroup: &Cgroup) -> BlkIOStat {
+fn block_io(cgroup: &Files) -> BlkIOStat {
     let entry = |line: &str| {
         let [device, op, value] = line.split_whitespace().collect::<Vec<_>>().try_into().ok()?;
         let (major, minor) = device_numbers(device)?;
@@ -123,7 +124,7 @@ fn block_io(cgroup: &Cgroup) -> BlkIOStat {
     }
 }
 
-fn huge_pages(cgroup: &Cgroup, size: &str) -> HugetlbStat {
+fn huge_pages(cgroup: &Files, size: &str) -> HugetlbStat {
     let [usage, max, failcnt] = ["usage_in_bytes", "max_usage_in_bytes", "failcnt"]
         .map(|file| number(cgroup, &format!("hugetlb.{size}.{file}")));
     HugetlbStat { usage, max, failcnt, pagesize: size.to_owned(), ..Default::default() }

@@ -6,10 +6,10 @@ use containerd_shim_protos::cgroups_v2::metrics::{
 };
 use protobuf::MessageField;
 
-use super::{PAGE_SIZES, device_numbers, number};
-use crate::cgroup::{Cgroup, keyed};
+use super::{Files, device_numbers, number};
+use crate::cgroup::keyed;
 
-pub(super) fn collect(cgroup: &Cgroup) -> Metrics {
+pub(super) fn collect(cgroup: &Files) -> Metrics {
     let pids = PidsStat {
         current: number(cgroup, "pids.current"),
         limit: number(cgroup, "pids.max"),
@@ -46,12 +46,12 @@ pub(super) fn collect(cgroup: &Cgroup) -> Metrics {
         memory: Some(memory(cgroup)).into(),
         memory_events: Some(events).into(),
         io: Some(io).into(),
-        hugetlb: PAGE_SIZES.iter().map(|size| huge_pages(cgroup, size)).collect(),
+        hugetlb: cgroup.page_sizes.iter().map(|size| huge_pages(cgroup, size)).collect(),
         ..Default::default()
     }
 }
 
-fn memory(cgroup: &Cgroup) -> MemoryStat {
+fn memory(cgroup: &Files) -> MemoryStat {
     MemoryStat {
         usage: number(cgroup, "memory.current"),
         usage_limit: number(cgroup, "memory.max"),
@@ -106,7 +106,7 @@ fn io_entry(line: &str) -> Option<IOEntry> {
     Some(IOEntry { major, minor, rbytes, wbytes, rios, wios, ..Default::default() })
 }
 
-fn pressure(cgroup: &Cgroup, file: &str) -> MessageField<PSIStats> {
+fn pressure(cgroup: &Files, file: &str) -> MessageField<PSIStats> {
     let text = cgroup.read(file);
     let data = |kind| {
         let line = text.lines().find(|line| line.starts_with(kind))?;
@@ -118,7 +118,7 @@ fn pressure(cgroup: &Cgroup, file: &str) -> MessageField<PSIStats> {
     (!text.is_empty()).then_some(stats).into()
 }
 
-fn huge_pages(cgroup: &Cgroup, size: &str) -> HugeTlbStat {
+fn huge_pages(cgroup: &Files, size: &str) -> HugeTlbStat {
     HugeTlbStat {
         current: number(cgroup, &format!("hugetlb.{size}.current")),
         max: number(cgroup, &format!("hugetlb.{size}.max")),
