@@ -1,4 +1,5 @@
-//! `make bench`: this shim beside the stock one, in one run. `docs/performance.md` gives the method.
+//! `make bench`: this shim beside the stock one, an earlier commit's and the floor, in one run.
+//! `docs/performance.md` gives the method.
 //!
 //! Arguments name the parts to run: pods, logging, output, mount-count, exec-count, pod-count and bounds.
 
@@ -6,13 +7,21 @@ mod bounds;
 mod measures;
 mod report;
 
+use std::fs;
+use std::os::unix::fs::symlink;
+
 use lab::{Node, Setup};
+use nix::sys::signal::Signal;
 
 use self::measures::Measure;
 use self::report::Table;
 
-/// The handlers. Ratios are the first to the last.
-const RUNTIMES: [&str; 3] = ["rust", "runc", "crun"];
+/// The handlers, in the order of the table's columns.
+const RUNTIMES: [&str; 5] = ["rust", "runc", "crun", "earlier", "floor"];
+/// The first so many are this shim and the stock one. The next one runs containers too.
+const WITH_STOCK: usize = 3;
+const WITH_EARLIER: usize = 4;
+const ALL: usize = RUNTIMES.len();
 
 fn main() {
     let setup = Setup::from_env();
@@ -23,9 +32,7 @@ fn main() {
         std::process::exit(1);
     }
     let node = Node::start(setup);
-    // From disk, as the stock shim and the runtimes are, and not from the node's tmpfs.
-    std::fs::remove_file(node.shim()).unwrap();
-    std::os::unix::fs::symlink(lab::program("containerd-shim-rust-v2"), node.shim()).unwrap();
+    install_shims(&node);
     node.await_cri();
     println!(
         "containerd {}, cgroup {}",
@@ -33,31 +40,31 @@ fn main() {
         if node.is_cgroup_v2() { "v2" } else { "v1" }
     );
 
-    // Each with its number of rounds. The runtimes take turns within a round.
-    let parts: [(&str, u32, Measure); 6] = [
-        ("pods", 40, measures::pod_life),
-        ("logging", 1, measures::logging),
-        ("output", 3, measures::output),
-        ("mount-count", 15, measures::mount_count),
-        ("exec-count", 3, measures::exec_count),
-        ("pod-count", 1, measures::pod_count),
+    // Each with its number of rounds, and of runtimes. Those take turns within a round.
+    let parts: [(&str, usize, usize, Measure); 6] = [
+        ("pods", 60, ALL, measures::pod_life),
+        ("logging", 1, WITH_EARLIER, measures::logging),
+        ("output", 3, WITH_STOCK, measures::output),
+        ("mount-count", 15, ALL, measures::mount_count),
+        ("exec-count", 3, WITH_EARLIER, measures::exec_count),
+        ("pod-count", 1, WITH_STOCK, measures::pod_count),
     ];
     let wanted: Vec<_> = std::env::args().skip(1).collect();
     let (mut table, begun) = (Table::default(), std::time::Instant::now());
-    for (name, rounds, measure) in parts {
+    for (name, rounds, runtimes, measure) in parts {
         if !wanted.is_empty() && !wanted.iter().any(|it| it == name) {
             continue;
         }
         eprintln!("Measuring {name}, at {} s", begun.elapsed().as_secs());
         for round in 0..rounds {
-            for turn in 0..RUNTIMES.len() {
-                let column = (turn + round as usize) % RUNTIMES.len();
+            for turn in 0..runtimes {
+                let column = (turn + round) % runtimes;
                 measure(&node, RUNTIMES[column], &mut |row, value| table.add(row, column, value));
             }
         }
         // So that a run that is cut short still leaves its figures.
-        std::fs::write(lab::program("performance.md"), table.markdown()).unwrap();
-        std::fs::write(lab::program("performance.svg"), table.chart()).unwrap();
+        fs::write(lab::program("performance.md"), table.markdown()).unwrap();
+        fs::write(lab::program("performance.svg"), table.chart()).unwrap();
     }
     print!("\n{}", table.markdown());
     if wanted.is_empty() {
@@ -76,4 +83,19 @@ fn main() {
             std::process::exit(1);
         }
     }
+}
+
+/// From disk, as the stock shim and the runtimes are, and not from the node's tmpfs.
+fn install_shims(node: &Node) {
+    fs::remove_file(node.shim()).unwrap();
+    symlink(lab::program("containerd-shim-rust-v2"), node.shim()).unwrap();
+    // It ends with the table of handlers.
+    let mut config = fs::read_to_string(node.config_file()).unwrap();
+    for name in ["earlier", "floor"] {
+        let binary = node.shim().with_file_name(format!("containerd-shim-{name}-v2"));
+        symlink(lab::program(name), binary).unwrap();
+        config += &format!("{name} = {{ runtime_type = \"io.containerd.{name}.v2\" }}\n");
+    }
+    fs::write(node.config_file(), config).unwrap();
+    node.restart_containerd(Signal::SIGTERM);
 }

@@ -26,7 +26,10 @@ pub fn pod_life(node: &Node, runtime: &str, note: Note) {
     sleep(GAP);
     let ((pod, container), start) = timed(|| start_pod(node, runtime, |_| {}));
     note(HEADLINES[0], start);
-    container.wait_for_log("waiting");
+    let is_real = runtime != "floor";
+    if is_real {
+        container.wait_for_log("waiting");
+    }
     let before = cpu_in_milliseconds("");
     for _ in 0..10 {
         sleep(GAP);
@@ -34,7 +37,9 @@ pub fn pod_life(node: &Node, runtime: &str, note: Note) {
     }
     sleep(GAP);
     note("CPU per exec, containerd's included, ms", (cpu_in_milliseconds("") - before) / 10.0);
-    note("ContainerStats, ms", timed(|| container.stats()).1);
+    if is_real {
+        note("ContainerStats, ms", timed(|| container.stats()).1);
+    }
     note(HEADLINES[2], timed(|| pod.remove().unwrap()).1);
     await_no_shims();
 }
@@ -137,21 +142,18 @@ pub fn exec_count(node: &Node, runtime: &str, note: Note) {
     await_no_shims();
 }
 
-/// What one more pod costs, with that many running.
+/// What one more pod costs, with that many running. The floor is measured beside the same pods, so
+/// the difference leaves out containerd's own growth.
 pub fn pod_count(node: &Node, runtime: &str, note: Note) {
     let mut running = Vec::new();
     for count in [25, 250] {
         running.resize_with(count, || start_pod(node, runtime, |_| {}));
         for _ in 0..20 {
-            sleep(GAP);
-            let ((pod, container), start) = timed(|| start_pod(node, runtime, |_| {}));
-            note(&format!("Beside {count} pods: pod start, ms"), start);
-            sleep(GAP);
-            note(&format!("Beside {count} pods: ExecSync, ms"), timed(|| exec(&container)).1);
-            note(
-                &format!("Beside {count} pods: stop and remove, ms"),
-                timed(|| pod.remove().unwrap()).1,
-            );
+            let [own, floor] = [runtime, "floor"].map(|runtime| short_life(node, runtime));
+            for (index, step) in ["pod start", "ExecSync", "stop and remove"].iter().enumerate() {
+                let row = format!("Beside {count} pods: {step} above the floor, ms");
+                note(&row, own[index] - floor[index]);
+            }
         }
         sleep(Duration::from_secs(2));
         let shims = shims();
@@ -164,6 +166,16 @@ pub fn pod_count(node: &Node, runtime: &str, note: Note) {
     }
     drop(running);
     await_no_shims();
+}
+
+/// The times of a pod's start, an exec, and the pod's removal.
+fn short_life(node: &Node, runtime: &str) -> [f64; 3] {
+    sleep(GAP);
+    let ((pod, container), start) = timed(|| start_pod(node, runtime, |_| {}));
+    sleep(GAP);
+    let exec = timed(|| exec(&container)).1;
+    sleep(GAP);
+    [start, exec, timed(|| pod.remove().unwrap()).1]
 }
 
 /// From containerd's mkdir to the shim's rmdir, with the start straight after the creation.

@@ -1,11 +1,12 @@
 //! The samples, as a table and as a chart.
 
 use crate::measures::HEADLINES;
+use crate::{ALL, RUNTIMES, WITH_STOCK};
 
-const TITLES: [&str; 3] = ["this shim", "stock, runc", "stock, crun"];
+const TITLES: [&str; ALL] = ["this shim", "stock, runc", "stock, crun", "earlier", "floor"];
 
 #[derive(Default)]
-pub struct Table(Vec<(String, [Vec<f64>; 3])>);
+pub struct Table(Vec<(String, [Vec<f64>; ALL])>);
 
 impl Table {
     pub fn add(&mut self, row: &str, column: usize, value: f64) {
@@ -18,28 +19,17 @@ impl Table {
     }
 
     pub fn markdown(&self) -> String {
+        let ratio_titles = RUNTIMES[1..].iter().map(|name| format!(" to {name} |"));
         let mut text = format!(
-            "| Median (99th percentile) | {} | to runc | to crun |\n|---|---|---|---|---|---|\n",
-            TITLES.join(" | ")
+            "| Median (99th percentile) | {} |{}\n|{}\n",
+            TITLES.join(" | "),
+            ratio_titles.collect::<String>(),
+            "---|".repeat(2 * ALL)
         );
         for (name, columns) in &self.0 {
-            let cell = |samples: &Vec<f64>| match samples.len() {
-                ..40 => figure(percentile(samples, 50)),
-                _ => format!(
-                    "{} ({})",
-                    figure(percentile(samples, 50)),
-                    figure(percentile(samples, 99))
-                ),
-            };
-            let [ours, runc, crun] = columns.each_ref().map(|samples| percentile(samples, 50));
-            let ratio =
-                |other: f64| if other == 0.0 { "-".into() } else { format!("{:.2}", ours / other) };
-            text += &format!(
-                "| {name} | {} | {} | {} |\n",
-                columns.each_ref().map(cell).join(" | "),
-                ratio(runc),
-                ratio(crun)
-            );
+            let mut cells: Vec<_> = columns.iter().map(|samples| cell(samples)).collect();
+            cells.extend(columns[1..].iter().map(|theirs| ratio(&columns[0], theirs)));
+            text += &format!("| {name} | {} |\n", cells.join(" | "));
         }
         text
     }
@@ -52,16 +42,16 @@ impl Table {
         );
         let rows = self.0.iter().filter(|(name, _)| HEADLINES.contains(&&**name));
         for (group, (name, columns)) in rows.enumerate() {
-            let (top, medians) =
-                (24 + 96 * group, columns.each_ref().map(|samples| percentile(samples, 50)));
+            let top = 24 + 96 * group;
+            let medians: Vec<_> = columns[..WITH_STOCK].iter().filter_map(|it| median(it)).collect();
             svg += &format!(
                 "<text x='12' y='{top}' font-weight='bold'>{}</text>\n",
                 name.replace('`', "")
             );
-            for (index, median) in medians.into_iter().enumerate() {
+            for (index, median) in medians.iter().copied().enumerate() {
                 let (y, width) = (
                     top + 8 + 21 * index,
-                    460.0 * median / medians.into_iter().fold(0.0, f64::max),
+                    460.0 * median / medians.iter().copied().fold(0.0, f64::max),
                 );
                 let (colour, line) = (if index == 0 { "#c4501b" } else { "#9aa3ad" }, y + 13);
                 svg += &format!(
@@ -77,13 +67,32 @@ impl Table {
     }
 }
 
+fn cell(sorted: &[f64]) -> String {
+    match median(sorted) {
+        None => "-".to_owned(),
+        Some(median) if sorted.len() < 40 => figure(median),
+        Some(median) => format!("{} ({})", figure(median), figure(percentile(sorted, 99))),
+    }
+}
+
+fn ratio(ours: &[f64], theirs: &[f64]) -> String {
+    match (median(ours), median(theirs)) {
+        (Some(ours), Some(theirs)) if theirs > 0.0 => format!("{:.2}", ours / theirs),
+        _ => "-".to_owned(),
+    }
+}
+
+fn median(sorted: &[f64]) -> Option<f64> {
+    (!sorted.is_empty()).then(|| percentile(sorted, 50))
+}
+
 fn percentile(sorted: &[f64], rank: usize) -> f64 {
     sorted[(sorted.len() * rank).div_ceil(100) - 1]
 }
 
 fn figure(value: f64) -> String {
-    // An empty sum is minus zero.
-    let value = value.abs();
+    // An empty sum is minus zero, and this makes it plain zero.
+    let value = value + 0.0;
     let decimals = if value >= 100.0 || value == 0.0 {
         0
     } else if value >= 1.0 {
