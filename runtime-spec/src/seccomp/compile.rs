@@ -2,10 +2,12 @@
 //! libseccomp's, which is what runc uses.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU32;
+use std::ops::Range;
 
 use super::bpf::{self, Code};
 use super::syscalls::{self, Abi, UNKNOWN, X32_BIT};
-use super::{Action, Condition, Filter, Operator};
+use super::{Action, Condition, Filter, Operator, Rule};
 use crate::error::{Result, invalid};
 
 /// The kernel's `BPF_MAXINSNS`.
@@ -14,8 +16,13 @@ const ENOSYS: Action = Action::Errno(libc::ENOSYS as u16);
 /// For a call through an ABI that the profile does not list.
 const FOREIGN: Action = Action::KillThread;
 
-/// The rules for one call.
-type Choices = Vec<(Action, Vec<Condition>)>;
+/// A rule that applies to a call's number.
+struct Choice<'a> {
+    number: u32,
+    /// If that number is a multiplexer's: the first argument that selects the rule's call.
+    selector: Option<NonZeroU32>,
+    rule: &'a Rule,
+}
 
 /// What is done with each number. An entry lasts until the next.
 type Ranges = BTreeMap<u32, Code>;
@@ -39,14 +46,23 @@ impl Filter {
     }
 
     fn ranges(&self, abi: Abi) -> Result<Ranges> {
-        let (calls, default) = (self.calls(abi)?, bpf::verdict(self.default_action));
+        let (choices, default) = (self.choices(abi)?, bpf::verdict(self.default_action));
         let mut ranges = Ranges::from([(abi.first_number(), default.clone())]);
-        for (start, action) in self.newer_calls(abi, calls.keys().last().copied()) {
+        for (start, action) in self.newer_calls(abi, choices.last().map(|it| it.number)) {
             ranges.insert(start, bpf::verdict(action));
         }
-        for (number, choices) in calls {
-            ranges.insert(number, self.decide(choices, abi));
-            ranges.entry(number + 1).or_insert_with(|| default.clone());
+        // Most calls share their code with the one before.
+        let mut runs = Vec::<(Range<u32>, Code)>::new();
+        for choices in choices.chunk_by(|one, next| one.number == next.number) {
+            let (number, code) = (choices[0].number, self.decide(choices, abi));
+            match runs.last_mut() {
+                Some((numbers, same)) if numbers.end == number && *same == code => numbers.end += 1,
+                _ => runs.push((number..number + 1, code)),
+            }
+        }
+        for (numbers, code) in runs {
+            ranges.insert(numbers.start, code);
+            ranges.entry(numbers.end).or_insert_with(|| default.clone());
         }
         if abi == Abi::X86_64 {
             // x32's own ranges come later, and replace this.
@@ -57,37 +73,39 @@ impl Filter {
         Ok(ranges)
     }
 
-    fn calls(&self, abi: Abi) -> Result<BTreeMap<u32, Choices>> {
-        let (mut calls, mut conditional) = (BTreeMap::<u32, Choices>::new(), 0);
+    /// By number, and for each number in the profile's order.
+    fn choices(&self, abi: Abi) -> Result<Vec<Choice<'_>>> {
+        let (mut choices, mut conditional) = (Vec::with_capacity(UNKNOWN.end as usize), 0);
         for rule in &self.rules {
             for name in &rule.names {
                 if let Some(number) = abi.number(name) {
-                    calls.entry(number).or_default().push((rule.action, rule.conditions.clone()));
+                    choices.push(Choice { number, selector: None, rule });
                     conditional += usize::from(!rule.conditions.is_empty());
                     // Before a huge profile has cost much memory.
                     check_length(conditional)?;
                 }
                 if let Some((number, selector)) = abi.multiplexed(name) {
-                    // The selector takes the first argument's place, as in libseccomp.
-                    let (op, value) = (Operator::ScmpCmpEq, selector.into());
-                    let mut conditions = vec![Condition { index: 0, op, value, value_two: 0 }];
-                    conditions.extend(rule.conditions.iter().filter(|it| it.index != 0));
-                    calls.entry(number).or_default().push((rule.action, conditions));
+                    choices.push(Choice { number, selector: NonZeroU32::new(selector), rule });
                 }
             }
         }
-        Ok(calls)
+        choices.sort_by_key(|choice| choice.number);
+        Ok(choices)
     }
 
     /// As under runc, a rule that repeats the default action is skipped, and the first rule
     /// without conditions overrides all others. Of several that hold, the strictest wins.
-    fn decide(&self, mut choices: Choices, abi: Abi) -> Code {
-        choices.retain(|(action, _)| *action != self.default_action);
-        if let Some((action, _)) = choices.iter().find(|(_, conditions)| conditions.is_empty()) {
-            return bpf::verdict(*action);
+    fn decide(&self, choices: &[Choice], abi: Abi) -> Code {
+        let mut conditional = Vec::new();
+        for choice in choices.iter().filter(|it| it.rule.action != self.default_action) {
+            let conditions = choice.conditions();
+            if conditions.is_empty() {
+                return bpf::verdict(choice.rule.action);
+            }
+            conditional.push((choice.rule.action, conditions));
         }
-        choices.sort_by_key(|(action, _)| *action);
-        let rules = choices.iter().flat_map(|(action, conditions)| {
+        conditional.sort_by_key(|(action, _)| *action);
+        let rules = conditional.iter().flat_map(|(action, conditions)| {
             bpf::rule(conditions, *action, abi.has_wide_arguments())
         });
         rules.chain(bpf::verdict(self.default_action)).collect()
@@ -107,6 +125,17 @@ impl Filter {
         }
         let first = abi.first_number();
         vec![(first + UNKNOWN.start, ENOSYS), (first + UNKNOWN.end, self.default_action)]
+    }
+}
+
+impl Choice<'_> {
+    fn conditions(&self) -> Vec<Condition> {
+        let Some(selector) = self.selector else { return self.rule.conditions.clone() };
+        // The selector takes the first argument's place, as in libseccomp.
+        let (op, value) = (Operator::ScmpCmpEq, selector.get().into());
+        let mut conditions = vec![Condition { index: 0, op, value, value_two: 0 }];
+        conditions.extend(self.rule.conditions.iter().filter(|it| it.index != 0));
+        conditions
     }
 }
 

@@ -1,6 +1,8 @@
 //! The numbers of system calls, as of Linux 7.0.
 
+use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::{LazyLock, OnceLock};
 
 use syscalls::{aarch64, arm, x86, x86_64};
 
@@ -13,6 +15,8 @@ pub enum Abi {
     Aarch64,
     Arm,
 }
+
+type Table = HashMap<&'static str, u32>;
 
 /// x32 shares x86-64's architecture, and sets this bit in its numbers.
 pub const X32_BIT: u32 = 1 << 30;
@@ -29,6 +33,9 @@ const X32_OWN: &str = "rt_sigaction rt_sigreturn ioctl readv writev recvfrom sen
     mq_notify kexec_load waitid set_robust_list get_robust_list vmsplice move_pages preadv \
     pwritev rt_tgsigqueueinfo recvmmsg sendmmsg process_vm_readv process_vm_writev setsockopt \
     getsockopt io_setup io_submit execveat preadv2 pwritev2";
+
+/// 32-bit ARM's private calls, in order.
+const ARM_OWN: &str = "breakpoint cacheflush usr26 usr32 set_tls get_tls";
 
 /// 32-bit x86 also reaches these through `socketcall` and `ipc`, by a first argument of 1, 2 and
 /// so on. A dash holds the place of a number that is not used.
@@ -77,37 +84,58 @@ impl Abi {
 
     /// `None` if this ABI has no such call.
     pub fn number(self, name: &str) -> Option<u32> {
-        let listed = match (self, name) {
-            (Self::X86_64, _) => name.parse().ok().map(|call: x86_64::Sysno| call.id()),
-            (Self::X32, _) => {
-                let own = place_in(X32_OWN, name).map(|place| 512 + place);
-                return own.or_else(|| Self::X86_64.number(name)).map(|number| number | X32_BIT);
-            }
-            (Self::X86, "break") => Some(x86::Sysno::r#break.id()),
-            (Self::X86, _) => name.parse().ok().map(|call: x86::Sysno| call.id()),
-            (Self::Aarch64, "newfstatat") => Some(aarch64::Sysno::fstatat.id()),
-            (Self::Aarch64, _) => name.parse().ok().map(|call: aarch64::Sysno| call.id()),
-            (Self::Arm, "sync_file_range2") => Some(arm::Sysno::arm_sync_file_range.id()),
-            (Self::Arm, _) => {
-                match place_in("breakpoint cacheflush usr26 usr32 set_tls get_tls", name) {
-                    Some(place) => return Some(0xf_0001 + place),
-                    None => name.parse().ok().map(|call: arm::Sysno| call.id()),
-                }
+        // The crate's own search by name is linear, and a usual profile makes a thousand.
+        static TABLES: [OnceLock<Table>; Abi::NAMED.len()] = [const { OnceLock::new() }; _];
+        let own = TABLES[self as usize].get_or_init(|| self.table()).get(name).copied();
+        match self {
+            Self::X32 => own.or_else(|| Self::X86_64.number(name)).map(|number| number | X32_BIT),
+            _ => own,
+        }
+    }
+
+    /// x32's holds only what differs from x86-64's.
+    fn table(self) -> Table {
+        macro_rules! listed {
+            ($architecture:ident) => {{
+                use $architecture::Sysno;
+                let mut table = Table::with_capacity(Sysno::count());
+                // The crate's `iter` stops short of the last call.
+                let calls = Sysno::iter().chain([Sysno::last()]);
+                table.extend(calls.map(|call| (call.name(), call.id() as u32)));
+                table
+            }};
+        }
+        let (mut table, alias) = match self {
+            Self::X32 => return X32_OWN.split(' ').zip(512..).collect(),
+            Self::X86_64 => (listed!(x86_64), None),
+            Self::X86 => (listed!(x86), Some(("break", x86::Sysno::r#break.id()))),
+            Self::Aarch64 => (listed!(aarch64), Some(("newfstatat", aarch64::Sysno::fstatat.id()))),
+            Self::Arm => {
+                (listed!(arm), Some(("sync_file_range2", arm::Sysno::arm_sync_file_range.id())))
             }
         };
-        let newest = || NEWEST.iter().find(|(known, _)| *known == name).map(|(_, number)| *number);
-        listed.map(i32::unsigned_abs).or_else(newest)
+        table.extend(alias.map(|(name, number)| (name, number as u32)));
+        table.extend(NEWEST.iter().copied());
+        if self == Self::Arm {
+            table.extend(ARM_OWN.split(' ').zip(0xf_0001..));
+        }
+        table
     }
 
     /// The other way to make a call: the number of its multiplexer, and that one's first argument.
     pub(super) fn multiplexed(self, name: &str) -> Option<(u32, u32)> {
+        static TABLE: LazyLock<HashMap<&str, (&str, u32)>> = LazyLock::new(|| {
+            let mut table = HashMap::new();
+            for (multiplexer, calls) in MULTIPLEXED {
+                table.extend(calls.split(' ').zip((1..).map(|first| (multiplexer, first))));
+            }
+            table
+        });
         if self != Self::X86 {
             return None;
         }
-        MULTIPLEXED.iter().find_map(|(multiplexer, calls)| {
-            let place = place_in(calls, name)?;
-            Some((self.number(multiplexer)?, place + 1))
-        })
+        let (multiplexer, selector) = TABLE.get(name)?;
+        Some((self.number(multiplexer)?, *selector))
     }
 }
 
@@ -115,12 +143,4 @@ pub(super) fn is_known(name: &str) -> bool {
     // Profiles are written for every architecture at once.
     let is_foreign = name.starts_with("riscv_") || name.starts_with("s390_");
     is_foreign || Abi::NAMED.iter().rev().any(|(_, abi)| abi.number(name).is_some())
-}
-
-fn place_in(list: &str, name: &str) -> Option<u32> {
-    // Most names are in no list, and this finds that out several times faster.
-    if !list.contains(name) {
-        return None;
-    }
-    (0..).zip(list.split(' ')).find(|(_, listed)| *listed == name).map(|(place, _)| place)
 }

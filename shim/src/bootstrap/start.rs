@@ -7,7 +7,6 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
 use containerd_shim_protos::bootstrap_api::{BootstrapParams, LogLevel};
-use nix::fcntl::AtFlags;
 use nix::unistd;
 use protobuf::Message;
 use protobuf::well_known_types::any::Any;
@@ -19,6 +18,8 @@ use crate::child::Helper;
 use crate::cleanup::leftover;
 use crate::cleanup::record::RecordFile;
 use crate::error::{Context, Result, fail, unless_gone};
+use crate::files::through;
+use crate::sys::process::Executable;
 use crate::identity::{OWN_BINARY, read_only_binary};
 use crate::logger::Subject;
 use crate::service::options::Options;
@@ -53,8 +54,6 @@ fn leave_shim(flags: &Flags, input: &[u8], bundle: &Path) -> Result<String> {
     check_kernel()?;
     check_real_root()?;
     let parameters = Parameters::decode(flags, input).context("runtime options")?;
-    // Another task's trouble must not stop this one.
-    let _ = leftover::resume_all(bundle.parent().unwrap_or(bundle));
 
     let directory = parameters.socket_directory.as_deref();
     let conventional = socket::path_in(directory, &flags.address, &flags.namespace, &flags.id);
@@ -62,7 +61,10 @@ fn leave_shim(flags: &Flags, input: &[u8], bundle: &Path) -> Result<String> {
     // The plain form is the one that every containerd takes, and gets each task its own `delete`.
     let address = format!("unix://{}", path.display());
     fs::write("address", &address).context("write the bundle's address file")?;
-    spawn_shim(flags, &parameters, &path).map(|()| address)
+    spawn_shim(flags, &parameters, &path)?;
+    // While the shim starts up. Another task's trouble must not stop this one.
+    let _ = leftover::resume_all(bundle.parent().unwrap_or(bundle));
+    Ok(address)
 }
 
 impl Parameters {
@@ -119,18 +121,20 @@ fn spawn_shim(flags: &Flags, parameters: &Parameters, socket: &Path) -> Result<(
         .map(|(name, value)| CString::new([name.into_vec(), value.into_vec()].join(&b'=')));
     let env = env.collect::<Result<Vec<_>, _>>()?;
 
-    let shim = Helper::new(c"containerd-shim").on_parent_death(None).spawn(|_, _| {
+    let shim = Helper::new(c"containerd-shim").on_parent_death(None);
+    let shim = shim.borrowing_memory(true).spawn(|_, _| {
         take_place(&parameters.options)?;
         let binary =
             read_only_binary(OWN_BINARY.as_ref()).context("bind the shim's binary read-only")?;
+        let path = CString::new(through(&binary.0).into_os_string().into_vec())?;
+        let program = Executable::new(path, args.clone(), env.clone());
         // containerd waits for the end of this command's output.
         let null = File::options().write(true).open("/dev/null")?;
         unistd::dup2_stdout(&null)?;
         unistd::dup2_stderr(&null)?;
         // Here, and not in the parent: containerd kills that if its client leaves, and runs no `delete`.
         let listener = socket::listen(socket)?;
-        let Err(errno) = unistd::dup2_stdin(listener)
-            .and_then(|()| unistd::execveat(&binary, c"", &args, &env, AtFlags::AT_EMPTY_PATH));
+        let errno = unistd::dup2_stdin(listener).err().unwrap_or_else(|| program.execute());
         let _ = fs::remove_file(socket);
         Err(errno).context("execute the shim")
     })?;

@@ -1,6 +1,7 @@
 //! Limits and device rules. Writing one can block, so this runs in a helper.
 
 use std::fs::{self, File};
+use std::io::Write as _;
 
 use nix::errno::Errno;
 use runtime_spec::device_program;
@@ -142,8 +143,12 @@ impl Cgroup {
         let (default, exceptions) =
             if policy.allow_by_default { (allow, deny) } else { (deny, allow) };
         write(&default, "a")?;
-        let mut rules = policy.exceptions()?.into_iter();
-        rules.try_for_each(|rule| write(&exceptions, &rule.to_string()).context(rule))
+        // The kernel takes one rule from each write.
+        let mut exceptions = File::options().write(true).open(exceptions)?;
+        for rule in policy.exceptions()? {
+            exceptions.write_all(rule.to_string().as_bytes()).context(rule)?;
+        }
+        Ok(())
     }
 }
 

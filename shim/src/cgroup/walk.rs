@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use crate::error::{Context, Result, unless_gone};
@@ -37,6 +38,10 @@ pub(super) fn walk(top: &Path, mut visit: impl FnMut(&Path) -> Result<()>) -> Re
 
 fn children(directory: &Path) -> io::Result<Vec<OsString>> {
     let mut names = Vec::new();
+    // A cgroup has two links, and one more for each child. Its dozens of files need no listing.
+    if fs::metadata(directory)?.nlink() == 2 {
+        return Ok(names);
+    }
     for entry in fs::read_dir(directory)? {
         let entry = entry?;
         names.extend(entry.file_type()?.is_dir().then(|| entry.file_name()));

@@ -10,6 +10,7 @@ use std::ffi::CStr;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 pub use channel::{Channel, send_with_fds};
@@ -38,6 +39,7 @@ pub struct Helper<'a> {
     keep: Vec<BorrowedFd<'a>>,
     cgroup: Option<BorrowedFd<'a>>,
     on_parent_death: Option<Signal>,
+    borrows_memory: bool,
 }
 
 /// A running helper. Dropping it kills the helper and whatever it started in its process group.
@@ -50,7 +52,8 @@ pub struct Child {
 impl<'a> Helper<'a> {
     /// `name` shows in `ps` and in errors.
     pub fn new(name: &'static CStr) -> Self {
-        Self { name, keep: Vec::new(), cgroup: None, on_parent_death: Some(SIGKILL) }
+        let on_parent_death = Some(SIGKILL);
+        Self { name, keep: Vec::new(), cgroup: None, on_parent_death, borrows_memory: false }
     }
 
     pub fn keep(mut self, fds: impl IntoIterator<Item = BorrowedFd<'a>>) -> Self {
@@ -66,17 +69,23 @@ impl<'a> Helper<'a> {
         Self { on_parent_death, ..self }
     }
 
+    /// For work that never waits for its parent, which blocks until it is over. It spares a fork's
+    /// copy of the memory. If the helper is killed, the parent ends too.
+    pub fn borrowing_memory(self, borrows_memory: bool) -> Self {
+        Self { borrows_memory, ..self }
+    }
+
     /// Starts `work`. If it fails, its error is the next thing that the parent receives.
     pub fn spawn(self, work: impl Fn(&Forked, &Channel) -> Result<()>) -> nix::Result<Child> {
         let (ours, theirs) = Channel::pair()?;
         let parent = unistd::getpid();
-        let options = ForkOptions { cgroup: self.cgroup, sibling: false };
+        let options = ForkOptions { cgroup: self.cgroup, sibling: false, borrows_memory: self.borrows_memory };
         let process = process::fork(options, &|forked| {
             if let Err(error) =
                 self.set_up(forked, &theirs, parent).and_then(|()| work(forked, &theirs))
             {
                 theirs.send_error(error);
-                if unistd::getpgrp() == unistd::getpid() {
+                if !self.borrows_memory && unistd::getpgrp() == unistd::getpid() {
                     // Takes along what the failed work left running, such as a hook's children.
                     let _ = kill(Pid::from_raw(0), SIGKILL);
                 }
@@ -219,8 +228,12 @@ pub async fn persist<T>(mut work: impl AsyncFnMut() -> Result<T>) -> Result<T> {
 
 /// Replaces the command line that the calling process has inherited.
 pub fn show_as(line: &[u8]) -> Result<()> {
-    let Stat { arg_start, arg_end, .. } = Stat::from_file("/proc/self/stat")?;
-    let Some((start, end)) = arg_start.zip(arg_end) else { return Ok(()) };
+    /// Its addresses, which a fork inherits.
+    static PLACE: LazyLock<Option<(u64, u64)>> = LazyLock::new(|| {
+        let stat = Stat::from_file("/proc/self/stat").ok()?;
+        stat.arg_start.zip(stat.arg_end)
+    });
+    let Some((start, end)) = *PLACE else { return Ok(()) };
     let mut line = line.to_vec();
     line.resize(end.saturating_sub(start) as usize, 0);
     Ok(File::options().write(true).open("/proc/self/mem")?.write_all_at(&line, start)?)

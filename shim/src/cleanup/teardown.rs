@@ -43,11 +43,9 @@ pub fn run(file: &RecordFile, record: &Record, deadline: Instant) {
         }
     }
     crash::point("delete-killed");
-    let unmounted = record.rootfs.as_ref().is_none_or(|rootfs| {
-        let helper = Helper::new(c"shim:unmount").call(|| snapshot::unmount_all(rootfs));
-        attempt("unmount its rootfs", helper.and_then(|helper| helper.answer_blocking(share(0.5))))
-    });
-    crash::point("delete-unmounted");
+    // It can hang, and needs nothing of the cgroup, so the two go side by side.
+    let unmount = |rootfs| Helper::new(c"shim:unmount").call(|| snapshot::unmount_all(rootfs));
+    let unmounting = record.rootfs.as_deref().map(unmount);
     let is_anothers = || {
         record.has_successor()
             || record.has_left_cgroup && !record.cgroup.drains_within(STRAGGLER_LIMIT)
@@ -55,6 +53,10 @@ pub fn run(file: &RecordFile, record: &Record, deadline: Instant) {
     let remove = || record.cgroup.remove(Instant::now() + share(0.5), is_anothers);
     let removed = emptied && attempt("remove its cgroup", remove());
     crash::point("delete-cgroup");
+    let unmounted = unmounting.is_none_or(|helper| {
+        attempt("unmount its rootfs", helper.and_then(|helper| helper.answer_blocking(share(0.5))))
+    });
+    crash::point("delete-unmounted");
 
     // What is done must not be done again: by then the rootfs may be another task's.
     let mut rest =

@@ -20,8 +20,7 @@ pub(super) fn run(
     forked: &Forked,
     builder: &Channel,
 ) -> Result<()> {
-    // Standard error is about to be the container's.
-    log::set_max_level(log::LevelFilter::Off);
+    // Standard error is the container's from here on, so nothing may log.
     streams::connect_pipes(launch.streams)?;
     // Before any namespace: a new cgroup namespace is rooted wherever its maker is.
     if joining == Joining::AtBirth {
@@ -49,7 +48,8 @@ pub(super) fn run(
         }
     }
 
-    let process = process::fork(ForkOptions { cgroup: None, sibling: true }, &|forked| {
+    let process = process::fork(ForkOptions { sibling: true, ..Default::default() }, &|forked| {
+        log::set_max_level(log::LevelFilter::Off);
         let Err(error) = inside::run(launch, forked, builder);
         builder.send_error(error);
         1

@@ -17,7 +17,7 @@ use super::lane::{Kind, Lane};
 use crate::child::{self, Channel, Child, Helper};
 use crate::error::{Context, Result};
 use crate::names;
-use crate::sys::process::Forked;
+use crate::sys::process::{self, Forked};
 
 /// For passing on what it holds, once its shim has gone.
 const LAST_WORDS: Duration = Duration::from_secs(1);
@@ -55,6 +55,7 @@ pub(super) fn spawn(name: &str, lanes: &Lanes) -> Result<Child> {
         let _ = child::show_as(names::COPIER.to_bytes());
         // Neither SIGPIPE nor the SIGTERM of a shutdown may cut its work short.
         SigSet::all().thread_block()?;
+        process::share_heap_among_threads();
         // Copies of its own, which its threads can close one by one.
         let mut own = Lanes::default();
         for (own, lane) in own.iter_mut().zip(lanes) {

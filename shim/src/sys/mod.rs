@@ -7,6 +7,8 @@ pub mod pidfd;
 pub mod process;
 pub mod security;
 pub mod table;
+#[cfg(target_arch = "x86_64")]
+mod vfork;
 
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 

@@ -5,8 +5,10 @@ use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use nix::errno::Errno;
+use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::{SIGKILL, SigSet};
 use nix::unistd::Pid;
 use runtime_spec::tuning::{BitSet, MemoryPolicy, Scheduler};
@@ -23,13 +25,16 @@ pub struct ForkOptions<'a> {
     pub cgroup: Option<BorrowedFd<'a>>,
     /// Makes it a child of the caller's parent.
     pub sibling: bool,
+    /// Lends it the caller's memory instead of a copy, [as `vfork` does](super::vfork). The caller
+    /// then sleeps until the child has ended or has executed a program.
+    pub borrows_memory: bool,
 }
 
 /// Proof of being in a child of [`fork`], which never returns to the frames that own its inherited
 /// descriptors. That is what makes closing and replacing them sound.
-pub struct Forked(());
+pub struct Forked(pub(super) ());
 
-/// Runs `body` in a new process, which exits with its result. The caller must have one thread.
+/// Runs `body` in a new process, which exits with its result. It fails if the caller has threads.
 ///
 /// `body` is only borrowed, so the child drops nothing that it inherited: dropping a tokio socket
 /// there would take it out of the epoll set that the parent shares.
@@ -46,6 +51,8 @@ pub fn fork(options: ForkOptions, body: &dyn Fn(&Forked) -> i32) -> nix::Result<
         args.flags |= libc::CLONE_PARENT as u64;
         args.exit_signal = 0;
     }
+    #[cfg(target_arch = "x86_64")]
+    let clone = if options.borrows_memory { super::vfork::clone } else { clone };
     let pid = clone(&args, body)?;
     // SAFETY: CLONE_PIDFD has stored a new descriptor.
     Ok(Pidfd::from_parts(pid, unsafe { new_fd(pidfd) }?))
@@ -63,7 +70,7 @@ fn clone_args(flags: u64) -> libc::clone_args {
 }
 
 fn clone(args: &libc::clone_args, body: &dyn Fn(&Forked) -> i32) -> nix::Result<Pid> {
-    debug_assert_eq!(std::fs::read_dir("/proc/self/task").map_or(1, Iterator::count), 1);
+    require_one_thread()?;
     // SAFETY: `args` and what it points to outlive the call. Without CLONE_VM the child runs on its
     // own copy of memory, and with one thread in the caller no lock in that copy is held.
     match Errno::result(unsafe { libc::syscall(libc::SYS_clone3, args, size_of_val(args)) })? {
@@ -72,8 +79,17 @@ fn clone(args: &libc::clone_args, body: &dyn Fn(&Forked) -> i32) -> nix::Result<
     }
 }
 
+/// With this flag, `unshare` changes nothing, and fails if there is another thread.
+pub(super) fn require_one_thread() -> nix::Result<()> {
+    unshare(CloneFlags::CLONE_THREAD)
+}
+
+/// Set while a child that has borrowed this memory may be halfway through changing it.
+pub(super) static IS_LENT: AtomicBool = AtomicBool::new(false);
+
 impl Forked {
     pub fn exit(&self, code: i32) -> ! {
+        IS_LENT.store(false, SeqCst);
         // SAFETY: _exit runs no destructor or handler, so it touches no inherited state.
         unsafe { libc::_exit(code) }
     }
@@ -139,8 +155,10 @@ impl Executable {
     /// Returns only if it fails.
     pub fn execute(&self) -> Errno {
         let [(_, args), (_, env)] = &self.lists;
+        let was_lent = IS_LENT.swap(false, SeqCst);
         // SAFETY: both arrays end in null, and point to strings that `self` owns and never changes.
         unsafe { libc::execve(self.path.as_ptr(), args.as_ptr(), env.as_ptr()) };
+        IS_LENT.store(was_lent, SeqCst);
         Errno::last()
     }
 }
@@ -217,6 +235,12 @@ pub fn create_core_scheduling_cookie() -> nix::Result<()> {
 pub fn trim_heap() {
     // SAFETY: it releases only memory that is already free.
     unsafe { libc::malloc_trim(0) };
+}
+
+/// Keeps malloc from mapping a heap for each thread. It must come before the first thread.
+pub fn share_heap_among_threads() {
+    // SAFETY: it only sets a number, and no other thread is there to read it.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
 }
 
 pub fn set_domainname(name: &str) -> nix::Result<()> {

@@ -45,6 +45,8 @@ impl Task {
             if !self.traits().has_own_pid_namespace {
                 self.kill_cgroup();
             }
+            // Usually it is, and one update of the record then says both.
+            self.note_if_cgroup_is_empty();
             self.update_record();
             crate::crash::point("exit-recorded");
 
@@ -105,12 +107,19 @@ impl Task {
         }
     }
 
+    fn note_if_cgroup_is_empty(&self) -> bool {
+        let is_empty = self.record.cgroup.pids().is_ok_and(|pids| pids.is_empty());
+        if is_empty {
+            self.note(&self.init, Change::LeftCgroup);
+        }
+        is_empty
+    }
+
     /// From then on a new task may take the cgroup, and this one's teardown must spare it.
     async fn await_empty_cgroup(&self) {
         let (start, mut pause) = (Instant::now(), Duration::from_millis(1));
         while !self.init.view.now().has_left_cgroup {
-            if self.record.cgroup.pids().is_ok_and(|pids| pids.is_empty()) {
-                self.note(&self.init, Change::LeftCgroup);
+            if self.note_if_cgroup_is_empty() {
                 return self.update_record();
             }
             // cgroup v1 has nothing to wait on.
