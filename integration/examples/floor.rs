@@ -97,10 +97,8 @@ fn answer(processes: &mut Processes, call: &ttrpc::Request, stream: u32) -> Opti
             processes.remove(&exec_id());
             Ok(Vec::new())
         }
-        "Connect" => {
-            api::ConnectResponse { shim_pid: pid, task_pid: pid, ..Default::default() }
-                .write_to_bytes()
-        }
+        "Connect" => api::ConnectResponse { shim_pid: pid, task_pid: pid, ..Default::default() }
+            .write_to_bytes(),
         _ => Ok(Vec::new()),
     };
     Some(encoded.unwrap())

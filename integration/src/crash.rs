@@ -16,7 +16,7 @@ pub fn points() -> BTreeSet<String> {
     found.lines().map(str::to_owned).collect()
 }
 
-/// `shim/src/crash.rs` lists the effects.
+/// `shim/src/base/crash.rs` lists the effects.
 pub fn arm(point: &str, effect: &str) -> Trigger {
     let directory = Path::new("/run/containerd-shim-crash");
     fs::create_dir_all(directory).unwrap();

@@ -1,8 +1,10 @@
-//! Turns an OCI `config.json` into a [`Plan`]: everything the engine will do, already validated.
+//! The shim's decisions, as pure functions. There is no I/O here, so each can be tested without root.
 //!
-//! This crate is pure. It does no I/O and knows nothing of containerd, so every decision in it can
-//! be tested without root. A field is carried into the plan, or refused by name, or, where runc
-//! ignores it too, listed in [`Plan::ignored`].
+//! - An OCI `config.json` becomes a [`Plan`]: everything the engine will do, already validated. A
+//!   field is carried into it, or refused by name, or, where runc ignores it too, listed in
+//!   [`Plan::ignored`].
+//! - [`settings`] reads the node's `config.toml`.
+//! - [`hostpath`] judges a bind source, from Kubernetes' manifests and CRI's annotations.
 
 #![forbid(unsafe_code)]
 

@@ -119,6 +119,28 @@ fn settings_as_people_save_them_read_like_clean_ones() {
 }
 
 #[test]
+fn a_duration_is_read_as_go_writes_it() {
+    for (text, milliseconds) in [
+        ("0", 0),
+        ("0s", 0),
+        ("500ms", 500),
+        ("1.5s", 1500),
+        ("1M30S", 90_000),
+        ("0.5h", 1_800_000),
+    ] {
+        let parsed = settings(format!("teardown.abandon_after = '{text}'")).unwrap();
+        assert_eq!(
+            parsed.teardown.abandon_after,
+            Some(Duration::from_millis(milliseconds)),
+            "{text}"
+        );
+    }
+    for text in ["", "10", "-1s", "s", "9000h", "99999999999999999999999h"] {
+        assert!(settings(format!("teardown.abandon_after = '{text}'")).is_err(), "{text}");
+    }
+}
+
+#[test]
 fn a_mistake_is_named_with_its_line_and_what_would_be_right() {
     for (text, message) in [
         (

@@ -43,7 +43,8 @@ impl Table {
         let rows = self.0.iter().filter(|(name, _)| HEADLINES.contains(&&**name));
         for (group, (name, columns)) in rows.enumerate() {
             let top = 24 + 96 * group;
-            let medians: Vec<_> = columns[..WITH_STOCK].iter().filter_map(|it| median(it)).collect();
+            let medians: Vec<_> =
+                columns[..WITH_STOCK].iter().filter_map(|it| median(it)).collect();
             svg += &format!(
                 "<text x='12' y='{top}' font-weight='bold'>{}</text>\n",
                 name.replace('`', "")

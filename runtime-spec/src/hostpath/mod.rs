@@ -69,14 +69,14 @@ pub struct Pod<'a>(pub &'a BTreeMap<String, String>);
 /// As much of a `config.json` as the undo needs, so that it works for one that is refused.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Sketch {
+pub struct ConfigOutline {
     pub annotations: BTreeMap<String, String>,
-    pub mounts: Vec<SketchedMount>,
+    pub mounts: Vec<OutlinedMount>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct SketchedMount {
+pub struct OutlinedMount {
     pub source: PathBuf,
 }
 
@@ -167,7 +167,7 @@ impl Policy {
     }
 
     /// Before the pod has any container: what would the verdict on one be?
-    pub fn foresee(
+    pub fn judge_in_advance(
         &self,
         pod: Pod,
         expected: Option<Type>,

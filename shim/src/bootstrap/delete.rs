@@ -9,10 +9,11 @@ use containerd_shim_protos::api::DeleteResponse;
 use protobuf::Message;
 
 use super::flags::Flags;
+use crate::base::error::{Context, Result};
+use crate::base::logger;
 use crate::cleanup::leftover;
 use crate::cleanup::record::{Exit, RecordFile};
-use crate::error::{Context, Result};
-use crate::{logger, socket};
+use crate::node::socket;
 
 pub(super) fn run(flags: &Flags) -> Result<()> {
     runtime_spec::check_id("-id", &flags.id)?;
@@ -40,18 +41,21 @@ pub(super) fn run(flags: &Flags) -> Result<()> {
     logger::detach(&bundle)?;
     logger::install(&flags.id, flags.debug);
 
-    let mut doomed = Vec::from_iter(record.map(|record| (file.clone(), record)));
+    let mut tasks = Vec::from_iter(record.map(|record| (file.clone(), record)));
     if shim_is_dead {
         // No `delete` will come for the other tasks that the dead shim hosted.
         let all = RecordFile::all().or_warn("find the shim's other tasks").unwrap_or_default();
-        let others = all.into_iter().filter(|other| !other.is(&file));
-        let others = others.filter_map(|file| Some((file.load().ok()??, file)));
-        let hosted =
-            others.filter(|(record, _)| record.socket == socket && !record.shim.has_live_group());
-        doomed.extend(hosted.map(|(record, file)| (file, record)));
+        for other in all.into_iter().filter(|other| !other.is(&file)) {
+            if let Ok(Some(record)) = other.load()
+                && record.socket == socket
+                && !record.shim.has_live_group()
+            {
+                tasks.push((other, record));
+            }
+        }
         fs::remove_file(&socket).or_warn("remove the socket");
     }
-    leftover::hand_over_and_wait(&doomed);
+    leftover::hand_over_and_wait(&tasks);
     if file.recover().is_ok_and(|record| record.is_none()) {
         // The shim may have died while writing its first record.
         file.remove().or_warn("remove a half-written record");

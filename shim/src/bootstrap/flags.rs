@@ -3,8 +3,8 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use crate::error::{Error, Result, fail};
-use crate::logger::Subject;
+use crate::base::error::{Error, Result, fail};
+use crate::base::logger::Subject;
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Command {

@@ -4,8 +4,8 @@ use containerd_shim_protos::types::introspection::{RuntimeInfo, RuntimeVersion};
 use protobuf::Message;
 use protobuf::well_known_types::any::Any;
 
-use crate::error::{Context, Result};
-use crate::names::{RUNTIME, VERSION};
+use crate::base::error::{Context, Result};
+use crate::base::names::{RUNTIME, VERSION};
 
 const FEATURES: &str = "types.containerd.io/opencontainers/runtime-spec/1/features/Features";
 

@@ -14,11 +14,12 @@ use nix::sys::stat::{Mode, umask};
 
 use self::flags::{Command, Flags};
 pub(crate) use self::start::check_kernel;
-use crate::error::{Context, Result, fail};
+use crate::base::error::{Context, Result, fail};
+use crate::base::logger;
+use crate::base::names::{BINARY, RUNTIME, VERSION};
 use crate::keeper::{self, Handover};
-use crate::names::{BINARY, RUNTIME, VERSION};
-use crate::service::{self, Mandate};
-use crate::{logger, socket};
+use crate::node::socket;
+use crate::service::{self, Invocation};
 
 pub fn main() -> ExitCode {
     // Cgroups and files get the modes that are meant, whatever containerd runs with.
@@ -66,8 +67,8 @@ fn serve(flags: Flags) -> Result<()> {
     handover.args.truncate(handover.args.len() - 2 * usize::from(flags.handover.is_some()));
     logger::install(&flags.id, flags.debug);
     logger::introduce(&flags.id, flags.subject.clone());
-    let mandate = mandate(flags);
-    keeper::run(handover, &|post| service::run(post, &mandate))
+    let invocation = invocation(flags);
+    keeper::run(handover, &|post| service::run(post, &invocation))
 }
 
 /// The listening socket is the standard input.
@@ -82,17 +83,17 @@ fn first_handover() -> Result<Handover> {
 
 fn examine(flags: Flags) -> Result<()> {
     let Some(handover) = &flags.handover else { fail!("only a running shim may run examine") };
-    service::examine(&decode(handover)?, &mandate(flags))
+    service::examine(&decode(handover)?, &invocation(flags))
 }
 
 fn decode(handover: &str) -> Result<Handover> {
     serde_json::from_str(handover).context("-handover")
 }
 
-fn mandate(Flags { namespace, id, .. }: Flags) -> Mandate {
+fn invocation(Flags { namespace, id, .. }: Flags) -> Invocation {
     let events = std::env::var("TTRPC_ADDRESS").ok().filter(|address| !address.is_empty());
     let events_address = events.map(|address| PathBuf::from(address.trim_start_matches("unix://")));
-    Mandate { namespace, id, events_address }
+    Invocation { namespace, id, events_address }
 }
 
 fn read_input() -> Result<Vec<u8>> {

@@ -13,17 +13,19 @@ use protobuf::well_known_types::any::Any;
 use runtime_spec::cgroup_path::CgroupPath;
 
 use super::flags::Flags;
+use crate::base::error::{Context, Result, fail, unless_gone};
+use crate::base::logger::Subject;
+use crate::base::names;
 use crate::cgroup::Cgroup;
 use crate::child::Helper;
 use crate::cleanup::leftover;
 use crate::cleanup::record::RecordFile;
-use crate::error::{Context, Result, fail, unless_gone};
-use crate::files::through;
-use crate::sys::process::Executable;
-use crate::identity::{OWN_BINARY, read_only_binary};
-use crate::logger::Subject;
+use crate::linux::files::through;
+use crate::linux::identity::{OWN_BINARY, read_only_binary};
+use crate::node::socket;
 use crate::service::options::Options;
-use crate::{hostpath, names, socket, sys};
+use crate::sys::fork::Executable;
+use crate::{hostpath, sys};
 
 /// The first with `cgroup.kill`, and so with every other call that the engine is built on.
 const OLDEST_KERNEL: (u32, u32) = (5, 14);
@@ -106,7 +108,7 @@ fn spawn_shim(flags: &Flags, parameters: &Parameters, socket: &Path) -> Result<(
         "-address",
         &flags.address,
     ];
-    let Subject { pod, container } = crate::bundle::read_subject(".".as_ref());
+    let Subject { pod, container } = crate::node::bundle::read_subject(".".as_ref());
     // Kubernetes' own names are short and plain. Any other must not stop the task.
     let is_plain = |name: &&str| name.len() <= 512 && !name.contains('\0');
     for (flag, name) in [("-pod", &pod), ("-container", &container)] {
@@ -123,7 +125,7 @@ fn spawn_shim(flags: &Flags, parameters: &Parameters, socket: &Path) -> Result<(
 
     let shim = Helper::new(c"containerd-shim").on_parent_death(None);
     let shim = shim.borrowing_memory(true).spawn(|_, _| {
-        take_place(&parameters.options)?;
+        apply_shim_options(&parameters.options)?;
         let binary =
             read_only_binary(OWN_BINARY.as_ref()).context("bind the shim's binary read-only")?;
         let path = CString::new(through(&binary.0).into_os_string().into_vec())?;
@@ -144,7 +146,7 @@ fn spawn_shim(flags: &Flags, parameters: &Parameters, socket: &Path) -> Result<(
     Ok(())
 }
 
-fn take_place(options: &Options) -> Result<()> {
+fn apply_shim_options(options: &Options) -> Result<()> {
     if env::var_os("SCHED_CORE").is_some_and(|value| !value.is_empty()) {
         sys::process::create_core_scheduling_cookie().context("enable core scheduling")?;
     }

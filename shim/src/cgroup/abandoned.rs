@@ -7,8 +7,8 @@ use runtime_spec::cgroup_path::CgroupPath;
 
 use super::create::inherit_cpuset;
 use super::{Cgroup, Directory, kill, write};
-use crate::error::{Context, Result, Tolerate};
-use crate::names::ABANDONED_CGROUP;
+use crate::base::error::{Context, Result, Tolerate};
+use crate::base::names::ABANDONED_CGROUP;
 
 impl Cgroup {
     /// Moves every process out, so that this cgroup and its pod's can be removed. For one that is
@@ -18,25 +18,27 @@ impl Cgroup {
     }
 
     /// If it is empty. Only an operator asks for this: it could come between a shim's mkdir and move.
-    pub fn remove_refuge() {
-        let refuge = Self::locate(&CgroupPath::Absolute(ABANDONED_CGROUP.into()));
-        refuge.iter().flat_map(Self::directories).for_each(|it| drop(fs::remove_dir(&it.path)));
+    pub fn remove_abandoned() {
+        if let Ok(cgroup) = Self::locate(&CgroupPath::Absolute(ABANDONED_CGROUP.into())) {
+            for directory in cgroup.directories() {
+                let _ = fs::remove_dir(&directory.path);
+            }
+        }
     }
 }
 
 impl Directory {
     fn evict(&self) -> Result<()> {
-        let refuge = self.mount.join(ABANDONED_CGROUP);
-        let move_in = |pid: &nix::unistd::Pid| {
-            fs::create_dir(&refuge).tolerate(Errno::EEXIST)?;
+        let target = self.mount.join(ABANDONED_CGROUP);
+        for pid in kill::pids(&self.path)? {
+            let doing = format_args!("move to {target:?}");
+            fs::create_dir(&target).tolerate(Errno::EEXIST).context(doing)?;
             if self.has("cpuset") {
-                inherit_cpuset(&refuge)?;
+                inherit_cpuset(&target).context(doing)?;
             }
-            write(&refuge.join("cgroup.procs"), &pid.to_string()).tolerate(Errno::ESRCH).map(drop)
-        };
-        kill::pids(&self.path)?
-            .iter()
-            .try_for_each(move_in)
-            .context(format_args!("move to {refuge:?}"))
+            let moved = write(&target.join("cgroup.procs"), &pid.to_string());
+            moved.tolerate(Errno::ESRCH).context(doing)?;
+        }
+        Ok(())
     }
 }

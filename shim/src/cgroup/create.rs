@@ -12,8 +12,8 @@ use runtime_spec::resources::{Version, Write};
 use runtime_spec::unit_property;
 
 use super::{Cgroup, Directory, memberships, read, systemd, write};
+use crate::base::error::{Context, Error, Kind, Result, Tolerate, fail};
 use crate::child::Child;
-use crate::error::{Context, Error, Kind, Result, Tolerate, fail};
 
 impl Cgroup {
     /// A teardown kills whatever is in the cgroup, so it must never name someone else's.
@@ -92,9 +92,10 @@ impl Cgroup {
     /// Moves the calling thread. Through `tasks` that takes no global lock, and so no RCU grace
     /// period, which `cgroup.procs` does.
     pub fn enter_v1(&self) -> Result<()> {
-        self.v1.iter().try_for_each(|Directory { path, .. }| {
-            write(&path.join("tasks"), "0").context(format_args!("enter cgroup {path:?}"))
-        })
+        for Directory { path, .. } in &self.v1 {
+            write(&path.join("tasks"), "0").context(format_args!("enter cgroup {path:?}"))?;
+        }
+        Ok(())
     }
 
     /// Moves a child in, beside `init`. Unlike a fork, that may exceed the limit on processes.

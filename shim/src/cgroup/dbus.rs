@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use zvariant::serialized::{Context, Data};
 use zvariant::{DynamicType, NATIVE_ENDIAN, Type};
 
-use crate::error::{Result, fail};
+use crate::base::error::{Result, fail};
 
 const ENDIAN: u8 = if cfg!(target_endian = "little") { b'l' } else { b'B' };
 const MAX_BYTES: u64 = 1 << 20;

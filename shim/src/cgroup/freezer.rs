@@ -7,18 +7,18 @@ use runtime_spec::resources::Version;
 
 use super::walk::walk;
 use super::{Cgroup, keyed, read, write};
-use crate::error::{Context, Result, fail, unless_gone};
+use crate::base::error::{Context, Result, fail, unless_gone};
 
 impl Cgroup {
-    /// Blocks until every process has stopped. After `limit` it thaws them again and fails.
-    pub fn freeze(&self, limit: Duration) -> Result<()> {
+    /// Blocks until every process has stopped. After `max_wait` it thaws them again and fails.
+    pub fn freeze(&self, max_wait: Duration) -> Result<()> {
         let start = Instant::now();
         for attempt in 1.. {
             self.set_frozen(true)?;
             if self.is_frozen()? {
                 return Ok(());
             }
-            if start.elapsed() > limit {
+            if start.elapsed() > max_wait {
                 break;
             }
             // A v1 freeze can stick halfway, on a process that waits for one already frozen.
@@ -28,7 +28,7 @@ impl Cgroup {
             sleep(Duration::from_millis(1));
         }
         self.thaw()?;
-        fail!("a process did not freeze within {} s", limit.as_secs())
+        fail!("a process did not freeze within {} s", max_wait.as_secs())
     }
 
     pub fn is_frozen(&self) -> Result<bool> {

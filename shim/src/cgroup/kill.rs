@@ -12,7 +12,7 @@ use nix::unistd::Pid;
 
 use super::walk::walk;
 use super::{Cgroup, Directory, read, systemd, write};
-use crate::error::{Context, Result, Tolerate, fail, unless_gone};
+use crate::base::error::{Context, Result, Tolerate, fail, unless_gone};
 use crate::sys::pidfd::Pidfd;
 
 impl Cgroup {
@@ -21,12 +21,14 @@ impl Cgroup {
     }
 
     pub fn signal(&self, signal: i32) -> Result<()> {
-        self.directories().take(1).try_for_each(|directory| signal_listed(&directory.path, signal))
+        self.directories().next().map_or(Ok(()), |directory| signal_listed(&directory.path, signal))
     }
 
     /// Sends SIGKILL to everything, without waiting.
     pub fn kill(&self) -> Result<()> {
-        self.directories().take(1).try_for_each(Directory::kill).and(self.thaw_to_die())
+        let killed = self.directories().next().map_or(Ok(()), Directory::kill);
+        let thawed = self.thaw_to_die();
+        killed.and(thawed)
     }
 
     /// Kills everything and blocks until it is gone.
@@ -42,12 +44,12 @@ impl Cgroup {
     }
 
     /// Blocks, and kills nothing. A cgroup that cannot be read counts as empty, and then fails to go.
-    pub fn drains_within(&self, limit: Duration) -> bool {
+    pub fn drains_within(&self, max_wait: Duration) -> bool {
         let attempt = || match self.pids() {
             Ok(pids) if !pids.is_empty() => fail!("it has processes"),
             _ => Ok(()),
         };
-        retry_until(Instant::now() + limit, attempt).is_ok()
+        retry_until(Instant::now() + max_wait, attempt).is_ok()
     }
 
     /// Blocks until the directories and the systemd unit are gone. Goes on past a failure, and stops

@@ -9,7 +9,7 @@ use runtime_spec::devices::DevicePolicy;
 use runtime_spec::resources::{Current, Need, Resources, Version, Write};
 
 use super::{Cgroup, systemd, unit_properties, write};
-use crate::error::{Context, Result, Tolerate, fail};
+use crate::base::error::{Context, Result, Tolerate, fail};
 use crate::sys;
 
 impl Cgroup {

@@ -16,15 +16,16 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use cgroups_rs::fs::hierarchies;
 use nix::errno::Errno;
 use nix::sys::statfs::{CGROUP_SUPER_MAGIC, CGROUP2_SUPER_MAGIC, statfs};
 use nix::unistd::Pid;
+use procfs::{FromRead, ProcessCGroups};
 use runtime_spec::cgroup_path::CgroupPath;
 use runtime_spec::resources::Version;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Context, Error, Result, Tolerate, fail, unless_gone};
+use crate::base::error::{Context, Error, Result, Tolerate, fail, unless_gone};
+use crate::linux::mount_table;
 
 pub const ROOT: &str = "/sys/fs/cgroup";
 
@@ -64,9 +65,10 @@ impl Cgroup {
         };
         let relative = matches!(path, CgroupPath::Relative(_));
         let mut cgroup = Self { unified: None, v1: Vec::new(), unit };
-        let pure_v2 = hierarchies::is_cgroup2_unified_mode();
+        let pure_v2 = is_v2(ROOT.as_ref());
         // Reading the table costs a full node several milliseconds, so it is the last resort.
-        let v1_mounts = LazyCell::new(hierarchies::mountinfo_self);
+        let v1_mounts =
+            LazyCell::new(|| mount_table::read("/proc/self/mountinfo").map_err(Error::from));
 
         for (controllers, own) in memberships("self")? {
             let directory = |mount: &Path, own: &Path| {
@@ -78,7 +80,7 @@ impl Cgroup {
             let first = controllers.split(',').next().unwrap_or_default();
             if controllers.is_empty() {
                 let mount = if pure_v2 { ROOT.into() } else { Path::new(ROOT).join("unified") };
-                if statfs(&mount).is_ok_and(|fs| fs.filesystem_type() == CGROUP2_SUPER_MAGIC) {
+                if is_v2(&mount) {
                     // A cgroup with processes can have no limited children, so use its parent.
                     cgroup.unified = Some(directory(&mount, own.parent().unwrap_or(&own)));
                 }
@@ -86,12 +88,15 @@ impl Cgroup {
                 continue;
             } else if !relative && let Some(mount) = usual_mount(&controllers) {
                 cgroup.v1.push(directory(&mount, &own));
-            } else if let Some(found) = v1_mounts.iter().rfind(|mount| {
-                mount.mount_point.parent() == Some(Path::new(ROOT))
-                    && mount.super_opts.iter().any(|option| option == first)
-            }) {
-                let own = own.strip_prefix(&found.mount_root).unwrap_or(&own);
-                cgroup.v1.push(directory(&found.mount_point, &Path::new("/").join(own)));
+            } else if let Some(found) =
+                v1_mounts.as_ref().map_err(Error::clone)?.iter().rfind(|mount| {
+                    mount.kind == "cgroup"
+                        && mount.point.parent() == Some(Path::new(ROOT))
+                        && mount.has_option(first)
+                })
+            {
+                let own = own.strip_prefix(&found.root).unwrap_or(&own);
+                cgroup.v1.push(directory(&found.point, &Path::new("/").join(own)));
             }
         }
         if !pure_v2 && cgroup.directory("devices").is_err() {
@@ -158,6 +163,10 @@ impl Directory {
     }
 }
 
+fn is_v2(mount: &Path) -> bool {
+    statfs(mount).is_ok_and(|fs| fs.filesystem_type() == CGROUP2_SUPER_MAGIC)
+}
+
 /// Where a v1 hierarchy is by convention, if one is there.
 fn usual_mount(controllers: &str) -> Option<PathBuf> {
     let name = controllers.strip_prefix("name=").unwrap_or(controllers);
@@ -168,9 +177,9 @@ fn usual_mount(controllers: &str) -> Option<PathBuf> {
 
 /// The controllers and path of each cgroup that a process is in.
 fn memberships(pid: &str) -> Result<Vec<(String, PathBuf)>> {
-    let text = fs::read_to_string(format!("/proc/{pid}/cgroup")).context("read the cgroup list")?;
-    let entries = text.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
-    Ok(entries.map(|(controllers, path)| (controllers.to_owned(), path.into())).collect())
+    let list = ProcessCGroups::from_file(format!("/proc/{pid}/cgroup"));
+    let entries = list.context("read the cgroup list")?.into_iter();
+    Ok(entries.map(|entry| (entry.controllers.join(","), entry.pathname.into())).collect())
 }
 
 /// The number after `key` in a file of `key value` lines.

@@ -15,7 +15,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::time::sleep;
 
 use super::{Cgroup, keyed, write};
-use crate::error::{Result, unless_gone};
+use crate::base::error::{Result, unless_gone};
 use crate::saved::{Key, Savable, Saved};
 use crate::sys;
 

@@ -13,8 +13,8 @@ use zvariant::{DynamicType, OwnedObjectPath, OwnedValue};
 use super::Unit;
 use super::dbus::{Connection, Message, Target};
 use super::unit_properties::{self, Property};
+use crate::base::error::{Context, Error, Kind, Result, fail};
 use crate::child::{Child, Helper};
-use crate::error::{Context, Error, Kind, Result, fail};
 
 const BUS: &str = "/run/dbus/system_bus_socket";
 const PRIVATE_SOCKET: &str = "/run/systemd/private";
@@ -23,7 +23,7 @@ const MANAGER: Target = Target {
     object: "/org/freedesktop/systemd1",
     interface: "org.freedesktop.systemd1.Manager",
 };
-const LIMIT: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub fn is_running() -> bool {
     Path::new("/run/systemd/system").is_dir()
@@ -34,9 +34,23 @@ pub(super) fn directory(Unit { name, slice }: &Unit) -> Result<PathBuf> {
     if !is_running() {
         fail!("linux.cgroupsPath asks for the scope {name:?}, but systemd is not running");
     }
-    let parents = cgroups_rs::systemd::utils::expand_slice(slice)
-        .map_err(|_| Error::new(Kind::Invalid, format_args!("{slice:?} is not a valid slice")))?;
-    Ok(Path::new(parents.trim_start_matches('/')).join(name))
+    let Some(parents) = slice_directory(slice) else {
+        return Err(Error::new(Kind::Invalid, format_args!("{slice:?} is not a valid slice")));
+    };
+    Ok(parents.join(name))
+}
+
+/// A dash nests: `a-b.slice` is `a.slice/a-b.slice`. The top is `-.slice`.
+fn slice_directory(slice: &str) -> Option<PathBuf> {
+    let name = slice.strip_suffix(".slice")?;
+    if name == "-" {
+        return Some(PathBuf::new());
+    }
+    if name.split('-').any(|part| part.is_empty() || part.contains('/')) {
+        return None;
+    }
+    let ends = name.match_indices('-').map(|(end, _)| end).chain([name.len()]);
+    Some(ends.map(|end| format!("{}.slice", &name[..end])).collect())
 }
 
 /// Starts the scope around a placeholder process, which it returns.
@@ -62,7 +76,9 @@ pub(super) fn start(
         channel.send(&(), &[])?;
         channel.await_signal()
     })?;
-    placeholder.receive_blocking::<()>(LIMIT).context(format_args!("start unit {}", unit.name))?;
+    placeholder
+        .receive_blocking::<()>(TIMEOUT)
+        .context(format_args!("start unit {}", unit.name))?;
     Ok(placeholder)
 }
 
@@ -70,7 +86,7 @@ pub(super) fn set_properties(unit: &Unit, properties: &[Property]) -> Result<()>
     if properties.is_empty() {
         return Ok(());
     }
-    exchange(LIMIT, |manager| {
+    exchange(TIMEOUT, |manager| {
         let (until_reboot, version) = (true, manager.version()?);
         let properties: Vec<_> =
             properties.iter().filter(|it| unit_properties::is_known_to(version, it)).collect();
@@ -95,8 +111,8 @@ pub(super) fn stop(unit: &Unit, deadline: Instant) -> Result<()> {
     .context(format_args!("stop unit {}", unit.name))
 }
 
-fn exchange(limit: Duration, talk: impl Fn(&mut Manager) -> Result<()>) -> Result<()> {
-    Helper::new(c"shim:systemd").call(|| talk(&mut Manager::connect()?))?.answer_blocking(limit)
+fn exchange(max_wait: Duration, talk: impl Fn(&mut Manager) -> Result<()>) -> Result<()> {
+    Helper::new(c"shim:systemd").call(|| talk(&mut Manager::connect()?))?.answer_blocking(max_wait)
 }
 
 struct Manager(Connection);
@@ -144,6 +160,24 @@ impl Manager {
                 "done" => return Ok(()),
                 _ => fail!("the job ended as {result}"),
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::slice_directory;
+
+    #[test]
+    fn a_dash_nests_a_slice() {
+        let nested = "a.slice/a-b.slice/a-b-c_1.slice";
+        for (slice, directory) in
+            [("-.slice", ""), ("a.slice", "a.slice"), ("a-b-c_1.slice", nested)]
+        {
+            assert_eq!(slice_directory(slice), Some(directory.into()), "{slice}");
+        }
+        for slice in ["a", ".slice", "a--b.slice", "-a.slice", "a-.slice", "a/b.slice"] {
+            assert_eq!(slice_directory(slice), None, "{slice}");
         }
     }
 }

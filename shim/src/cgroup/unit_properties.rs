@@ -7,7 +7,7 @@ use runtime_spec::unit_property::{UnitProperty, Value as Annotated};
 use zvariant::Value;
 
 use super::{Cgroup, Unit};
-use crate::error::{Result, fail};
+use crate::base::error::{Result, fail};
 
 pub(super) type Property<'a> = (&'a str, Value<'static>);
 
@@ -43,7 +43,7 @@ pub(super) fn at_start(
 ) -> Vec<Property<'static>> {
     let io_accounting = if version == Version::V1 { "BlockIOAccounting" } else { "IOAccounting" };
     let mut properties = vec![
-        ("Description", format!("{} container {}", crate::names::RUNTIME, unit.name).into()),
+        ("Description", format!("{} container {}", crate::base::names::RUNTIME, unit.name).into()),
         ("Slice", unit.slice.clone().into()),
         ("PIDs", vec![std::process::id()].into()),
         ("DefaultDependencies", false.into()),

@@ -6,8 +6,8 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use crate::error::{Context, Result, unless_gone};
-use crate::files::through;
+use crate::base::error::{Context, Result, unless_gone};
+use crate::linux::files::through;
 
 /// Visits each, children first, and `top` last. The workload may be removing some of them, and may
 /// have nested them deeper than a path can reach, so this moves by one descriptor.

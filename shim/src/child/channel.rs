@@ -1,6 +1,7 @@
 //! Messages between a parent and its child: a value or an error, and a few descriptors.
 //!
-//! The kernel keeps the boundaries, so no byte of a config can ever be read as framing.
+//! The kernel keeps the boundaries, so no byte of a config can ever be read as framing
+//! (CVE-2021-43784).
 
 use std::io::{Cursor, IoSlice};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -11,7 +12,7 @@ use nix::unistd;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::error::{Context, Error, Result, fail};
+use crate::base::error::{Context, Error, Result, fail};
 use crate::sys;
 
 const MAX_MESSAGE: usize = 128 << 10;

@@ -17,10 +17,7 @@ pub fn raise(given: [u64; 2]) -> nix::Result<()> {
 }
 
 pub(super) fn restore() -> nix::Result<()> {
-    INHERITED
-        .get()
-        .iter()
-        .try_for_each(|limit| rlimit(libc::RLIMIT_NOFILE, Some(**limit)).map(drop))
+    rlimit(libc::RLIMIT_NOFILE, INHERITED.get().copied()).map(drop)
 }
 
 /// A dead server's descriptors stay open until the next has resumed, and that takes a few more.

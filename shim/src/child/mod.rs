@@ -25,10 +25,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::Interest;
 
-use crate::error::{Context, Error, Result, fail};
+use crate::base::error::{Context, Error, Result, fail};
 use crate::sys;
+use crate::sys::fork::{ForkOptions, Forked, fork};
 use crate::sys::pidfd::Pidfd;
-use crate::sys::process::{self, ForkOptions, Forked};
 
 const TRIES: usize = 3;
 
@@ -79,8 +79,12 @@ impl<'a> Helper<'a> {
     pub fn spawn(self, work: impl Fn(&Forked, &Channel) -> Result<()>) -> nix::Result<Child> {
         let (ours, theirs) = Channel::pair()?;
         let parent = unistd::getpid();
-        let options = ForkOptions { cgroup: self.cgroup, sibling: false, borrows_memory: self.borrows_memory };
-        let process = process::fork(options, &|forked| {
+        let options = ForkOptions {
+            cgroup: self.cgroup,
+            sibling: false,
+            borrows_memory: self.borrows_memory,
+        };
+        let process = fork(options, &|forked| {
             if let Err(error) =
                 self.set_up(forked, &theirs, parent).and_then(|()| work(forked, &theirs))
             {
@@ -124,17 +128,20 @@ impl Child {
     }
 
     /// Waits for the next message without blocking the thread.
-    pub async fn receive<T: DeserializeOwned>(&self, limit: Duration) -> Result<(T, Vec<OwnedFd>)> {
-        let waited = tokio::time::timeout(limit, readable(self.channel.as_fd())).await;
-        self.take_message(waited.ok().transpose()?.is_some(), limit)
+    pub async fn receive<T: DeserializeOwned>(
+        &self,
+        max_wait: Duration,
+    ) -> Result<(T, Vec<OwnedFd>)> {
+        let waited = tokio::time::timeout(max_wait, readable(self.channel.as_fd())).await;
+        self.take_message(waited.ok().transpose()?.is_some(), max_wait)
     }
 
     /// The same for a caller that may block: a helper, or a command.
     pub fn receive_blocking<T: DeserializeOwned>(
         &self,
-        limit: Duration,
+        max_wait: Duration,
     ) -> Result<(T, Vec<OwnedFd>)> {
-        self.take_message(self.has_message_within(limit)?, limit)
+        self.take_message(self.has_message_within(max_wait)?, max_wait)
     }
 
     /// Blocks for a message that must come. It notices the helper's death although a child of that
@@ -153,20 +160,20 @@ impl Child {
     }
 
     /// Blocks.
-    pub fn has_message_within(&self, limit: Duration) -> Result<bool> {
-        readable_within(self.channel.as_fd(), limit)
+    pub fn has_message_within(&self, max_wait: Duration) -> Result<bool> {
+        readable_within(self.channel.as_fd(), max_wait)
     }
 
     /// Waits for the last message, and leaves the helper to end by itself.
-    pub async fn answer<T: DeserializeOwned>(self, limit: Duration) -> Result<T> {
-        let (answer, _) = self.receive(limit).await?;
+    pub async fn answer<T: DeserializeOwned>(self, max_wait: Duration) -> Result<T> {
+        let (answer, _) = self.receive(max_wait).await?;
         self.release();
         Ok(answer)
     }
 
     /// The same for a caller that may block. It has no reaper, so the helper is reaped here.
-    pub fn answer_blocking<T: DeserializeOwned>(self, limit: Duration) -> Result<T> {
-        let (answer, _) = self.receive_blocking(limit)?;
+    pub fn answer_blocking<T: DeserializeOwned>(self, max_wait: Duration) -> Result<T> {
+        let (answer, _) = self.receive_blocking(max_wait)?;
         self.release().0.reap()?;
         Ok(answer)
     }
@@ -179,11 +186,11 @@ impl Child {
     fn take_message<T: DeserializeOwned>(
         &self,
         ready: bool,
-        limit: Duration,
+        max_wait: Duration,
     ) -> Result<(T, Vec<OwnedFd>)> {
         let name = self.name.to_string_lossy();
         if !ready {
-            fail!("{name} did not finish within {:.1} s", limit.as_secs_f32());
+            fail!("{name} did not finish within {:.1} s", max_wait.as_secs_f32());
         }
         self.channel.receive()?.ok_or_else(|| Error::helper_lost(format_args!("{name} was killed")))
     }
@@ -209,7 +216,9 @@ impl KillOnDrop {
 
 impl Drop for KillOnDrop {
     fn drop(&mut self) {
-        self.0.iter().for_each(Pidfd::kill_group);
+        if let Some(process) = &self.0 {
+            process.kill_group();
+        }
     }
 }
 
@@ -251,11 +260,11 @@ pub async fn readable(fd: BorrowedFd<'_>) -> Result<()> {
     }
 }
 
-/// The same for a caller that may block. Returns false once `limit` has passed.
-pub fn readable_within(fd: BorrowedFd, limit: Duration) -> Result<bool> {
+/// The same for a caller that may block. Returns false once `max_wait` has passed.
+pub fn readable_within(fd: BorrowedFd, max_wait: Duration) -> Result<bool> {
     let start = Instant::now();
     loop {
-        let left = limit.saturating_sub(start.elapsed()).try_into().unwrap_or(PollTimeout::MAX);
+        let left = max_wait.saturating_sub(start.elapsed()).try_into().unwrap_or(PollTimeout::MAX);
         match poll(&mut [PollFd::new(fd, PollFlags::POLLIN)], left) {
             Err(Errno::EINTR) => {}
             ready => return Ok(ready? > 0),

@@ -12,43 +12,50 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::record::{Exit, Record, RecordFile};
 use super::{stuck, teardown};
+use crate::base::error::{Context, Result, fail};
+use crate::base::{logger, names};
 use crate::cgroup::Cgroup;
 use crate::child::{Channel, Helper, readable_within};
-use crate::error::{Context, Result, fail};
-use crate::identity::Identity;
+use crate::linux::files;
+use crate::linux::identity::Identity;
+use crate::node::socket;
 use crate::sys::pidfd;
-use crate::{files, logger, names, socket};
 
 /// How many tasks that still have a bundle each start looks at, so that a full node does not slow it.
 const SAMPLE: usize = 8;
 const ROUND: Duration = Duration::from_millis(500);
 /// Long, because a step that is merely slow would miss a short deadline every time.
-const TEARDOWN_LIMIT: Duration = Duration::from_secs(60);
+const TEARDOWN_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Starts a sweeper for the record that `shim` has written. The record stays in place if none can be
 /// started. The channel has one message once the record has moved, and a second after a first try.
 pub fn hand_over(file: &RecordFile, shim: Identity) -> Result<Channel> {
-    let sweeper = Helper::new(crate::names::SWEEPER).on_parent_death(None).spawn(|_, parent| {
-        // By now the name may be a new task's.
-        let Some(mut record) = file.recover()?.filter(|record| record.shim == shim) else {
-            return Ok(());
-        };
-        let Some((leftover, _lock)) = file.set_aside(&record)? else { return Ok(()) };
-        logger::to_sweep_log();
-        let _ = parent.send(&(), &[]);
-        record.exit.get_or_insert(Exit::now(Exit::KILLED));
-        leftover.save(&record).or_warn("update a leftover");
-        teardown::run(&leftover, &record, Instant::now() + teardown::COMMAND_LIMIT.mul_f32(0.95));
-        let _ = fs::remove_dir(names::LEFTOVERS);
-        let _ = parent.send(&(), &[]);
-        sweep(&leftover, record)
-    });
+    let sweeper =
+        Helper::new(crate::base::names::SWEEPER).on_parent_death(None).spawn(|_, parent| {
+            // By now the name may be a new task's.
+            let Some(mut record) = file.recover()?.filter(|record| record.shim == shim) else {
+                return Ok(());
+            };
+            let Some((leftover, _lock)) = file.set_aside(&record)? else { return Ok(()) };
+            logger::to_sweep_log();
+            let _ = parent.send(&(), &[]);
+            record.exit.get_or_insert(Exit::now(Exit::KILLED));
+            leftover.save(&record).or_warn("update a leftover");
+            teardown::run(
+                &leftover,
+                &record,
+                Instant::now() + teardown::COMMAND_TIMEOUT.mul_f32(0.95),
+            );
+            let _ = fs::remove_dir(names::LEFTOVERS);
+            let _ = parent.send(&(), &[]);
+            sweep(&leftover, record)
+        });
     Ok(sweeper.context("start a sweeper")?.release().1)
 }
 
 /// For tasks whose shim cannot do it. They go side by side, and carry on if the caller is killed.
 pub fn hand_over_and_wait(tasks: &[(RecordFile, Record)]) {
-    let deadline = Instant::now() + teardown::COMMAND_LIMIT;
+    let deadline = Instant::now() + teardown::COMMAND_TIMEOUT;
     let mut sweepers = Vec::new();
     for (file, record) in tasks {
         match hand_over(file, record.shim).or_warn(&record.id) {
@@ -68,7 +75,9 @@ pub fn hand_over_and_wait(tasks: &[(RecordFile, Record)]) {
 /// Gives a sweeper to each leftover that has lost its own, and to tasks whose shim is dead, as
 /// containerd does not repeat a `delete` that has failed. `bundles` is a directory of containerd's.
 pub fn resume_all(bundles: &Path) -> Result<()> {
-    RecordFile::leftovers()?.iter().for_each(resume);
+    for leftover in RecordFile::leftovers()? {
+        resume(&leftover);
+    }
     let listed: BTreeSet<_> = files::list(bundles)?.into_iter().collect();
     let (likely_live, others): (Vec<_>, Vec<_>) =
         RecordFile::all()?.into_iter().partition(|file| listed.contains(&bundles.join(file.id())));
@@ -90,7 +99,8 @@ pub fn resume_all(bundles: &Path) -> Result<()> {
 pub fn resume(file: &RecordFile) {
     let start = || -> Result<()> {
         let Some(lock) = file.lock()? else { return Ok(()) };
-        let helper = Helper::new(crate::names::SWEEPER).keep([lock.as_fd()]).on_parent_death(None);
+        let helper =
+            Helper::new(crate::base::names::SWEEPER).keep([lock.as_fd()]).on_parent_death(None);
         let sweeper = helper.spawn(|_, _| {
             logger::to_sweep_log();
             file.load()?.map_or_else(|| file.remove(), |record| sweep(file, record))
@@ -103,7 +113,7 @@ pub fn resume(file: &RecordFile) {
 
 /// A sweeper kills what it finds, so a new task must not share anything with a leftover.
 pub fn await_clear_of(bundle: &Path, cgroup: &Cgroup) -> Result<()> {
-    let deadline = Instant::now() + teardown::COMMAND_LIMIT;
+    let deadline = Instant::now() + teardown::COMMAND_TIMEOUT;
     for file in RecordFile::leftovers()? {
         let is_in_the_way =
             |old: &Record| old.cgroup == *cgroup || old.bundle == bundle && old.rootfs.is_some();
@@ -155,11 +165,14 @@ fn try_again(file: &RecordFile, record: &Record) -> Result<()> {
     if !record.pids()?.is_empty() {
         record.cgroup.kill()?;
         let since = record.exit.map_or(SystemTime::UNIX_EPOCH, |exit| exit.at);
-        if record.abandon_after.is_none_or(|limit| since.elapsed().unwrap_or_default() < limit) {
+        if record
+            .abandon_after
+            .is_none_or(|max_wait| since.elapsed().unwrap_or_default() < max_wait)
+        {
             return Ok(());
         }
         stuck::abandon(record)?;
     }
-    teardown::run(file, record, Instant::now() + TEARDOWN_LIMIT);
+    teardown::run(file, record, Instant::now() + TEARDOWN_TIMEOUT);
     Ok(())
 }

@@ -14,11 +14,12 @@ use nix::unistd::Pid;
 use runtime_spec::hooks::{Hook, State};
 use serde::{Deserialize, Serialize};
 
+use crate::base::error::{Context, Result, Tolerate, fail};
+use crate::base::logger::{self, Subject};
+use crate::base::names;
 use crate::cgroup::Cgroup;
-use crate::error::{Context, Result, Tolerate, fail};
-use crate::identity::Identity;
-use crate::logger::{self, Subject};
-use crate::{files, names};
+use crate::linux::files;
+use crate::linux::identity::Identity;
 
 pub const FORMAT: u32 = 1;
 const EXIT_FILE: &str = "exit.json";

@@ -8,18 +8,18 @@ use runtime_spec::hooks::Hook;
 
 use super::record::{Poststop, Record, RecordFile};
 use super::stuck;
+use crate::base::crash;
+use crate::base::error::{Context, Error, Result};
 use crate::child::Helper;
-use crate::crash;
 use crate::engine::{hooks, snapshot};
-use crate::error::{Context, Error, Result};
-use crate::identity::Identity;
+use crate::linux::identity::Identity;
 
 /// CRI gives the whole handling of an exit 10 s.
-pub const DELETE_LIMIT: Duration = Duration::from_secs(8);
+pub const DELETE_TIMEOUT: Duration = Duration::from_secs(8);
 /// containerd kills the `delete` command after 5 s.
-pub const COMMAND_LIMIT: Duration = Duration::from_secs(3);
+pub const COMMAND_TIMEOUT: Duration = Duration::from_secs(3);
 /// For an exec that was being built when the task ended, and is dying in its cgroup.
-const STRAGGLER_LIMIT: Duration = Duration::from_millis(200);
+const STRAGGLER_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// Blocks until about `deadline` at the latest. The record stays if anything it names does.
 pub fn run(file: &RecordFile, record: &Record, deadline: Instant) {
@@ -48,7 +48,7 @@ pub fn run(file: &RecordFile, record: &Record, deadline: Instant) {
     let unmounting = record.rootfs.as_deref().map(unmount);
     let is_anothers = || {
         record.has_successor()
-            || record.has_left_cgroup && !record.cgroup.drains_within(STRAGGLER_LIMIT)
+            || record.has_left_cgroup && !record.cgroup.drains_within(STRAGGLER_TIMEOUT)
     };
     let remove = || record.cgroup.remove(Instant::now() + share(0.5), is_anothers);
     let removed = emptied && attempt("remove its cgroup", remove());
@@ -82,8 +82,8 @@ pub fn run(file: &RecordFile, record: &Record, deadline: Instant) {
     }
 }
 
-fn run_poststop(hook: &Hook, poststop: &Poststop, limit: Duration) -> Result<()> {
+fn run_poststop(hook: &Hook, poststop: &Poststop, max_wait: Duration) -> Result<()> {
     let run =
         || hooks::run_on_host("poststop", std::slice::from_ref(hook), || poststop.state.clone());
-    Helper::new(c"shim:hooks").call(run)?.answer_blocking(limit)
+    Helper::new(c"shim:hooks").call(run)?.answer_blocking(max_wait)
 }

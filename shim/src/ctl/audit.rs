@@ -10,8 +10,8 @@ use runtime_spec::hostpath::{Found, Pattern, Pod, Policy, Type, annotation, usua
 use serde::Serialize;
 
 use super::Report;
-use crate::error::{Context, Result, fail};
-use crate::settings;
+use crate::base::error::{Context, Result, fail};
+use crate::node::settings;
 
 const MAX_BYTES: u64 = 1 << 30;
 const USAGE: &str = "kubectl get pods,pv -A -o json | rust-shimctl audit";

@@ -14,8 +14,9 @@ use super::findings::{Findings, Status};
 use super::handler::ANNOTATIONS;
 use super::running::Running;
 use super::{diagnosis, docker, form, ps};
+use crate::base::names;
+use crate::bootstrap;
 use crate::cgroup::Cgroup;
-use crate::{bootstrap, names};
 
 const INSTALL: &str = "run `rust-shimctl install`";
 
@@ -162,8 +163,7 @@ impl Findings {
     fn copied_handlers(&mut self, dump: &Dump) {
         for (name, handler) in dump.handler_table().into_iter().flatten() {
             let program = containerd::option(handler, "BinaryName").and_then(Value::as_str);
-            let is_other =
-                |program: &&str| !matches!(program.rsplit('/').next(), Some("" | "runc" | "crun"));
+            let is_other = |program: &&str| !containerd::is_plain_runtime(program);
             if let Some(program) = program.filter(is_other).filter(|_| containerd::is_ours(handler))
             {
                 let detail = format!(

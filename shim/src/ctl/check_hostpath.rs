@@ -6,12 +6,12 @@ use runtime_spec::hostpath::{Policy, usual};
 
 use super::containerd::{Dump, HANDLER};
 use super::findings::{Findings, Status};
+use crate::base::error::Result;
 use crate::child::Helper;
 use crate::cleanup::record::RecordFile;
-use crate::error::Result;
 use crate::hostpath::cri::Cri;
 use crate::hostpath::{NO_WINDOW, static_pods};
-use crate::settings;
+use crate::node::settings;
 
 impl Findings {
     /// `chosen` is the runtime option `ConfigPath`.
@@ -68,7 +68,7 @@ impl Findings {
             };
             let helper = Helper::new(c"shim:manifest").call(survey);
             match helper
-                .and_then(|it| it.answer_blocking::<(usize, Vec<String>)>(static_pods::TIME_LIMIT))
+                .and_then(|it| it.answer_blocking::<(usize, Vec<String>)>(static_pods::TIMEOUT))
             {
                 Ok((pods, faults)) => {
                     found.push(format!("{source}, from {config:?}: {pods} manifest(s)"));

@@ -6,8 +6,8 @@ use nix::errno::Errno;
 use toml_edit::{Array, DocumentMut, Item, Table, TableLike, Value};
 
 use super::containerd::{CRI_TABLES, HANDLER};
-use crate::error::{Context, Error, Result, Tolerate, fail};
-use crate::files;
+use crate::base::error::{Context, Error, Result, Tolerate, fail};
+use crate::linux::files;
 
 pub(super) const MAX_BYTES: usize = 1 << 20;
 pub(super) const DROP_IN: &str = "rust.toml";

@@ -9,9 +9,9 @@ use std::process::Command;
 use toml::{Table, Value};
 
 use super::distribution::Distribution;
+use crate::base::error::{Context, Error, Result, fail};
+use crate::base::names;
 use crate::cgroup::systemd;
-use crate::error::{Context, Error, Result, fail};
-use crate::names;
 
 pub(super) const HANDLER: &str = "rust";
 pub(super) const STOCK_RUNTIME: &str = "io.containerd.runc.v2";
@@ -298,6 +298,11 @@ pub(super) fn option<'a>(handler: &'a Value, name: &str) -> Option<&'a Value> {
 pub(super) fn option_names(handler: &Value) -> Vec<&str> {
     let options = handler.get("options").and_then(Value::as_table).map(leaves);
     options.into_iter().flatten().map(|(keys, _)| keys[0]).collect()
+}
+
+/// Whether a `BinaryName` gives a pod nothing that this shim would not.
+pub(super) fn is_plain_runtime(program: &str) -> bool {
+    matches!(program.rsplit('/').next(), Some("" | "runc" | "crun"))
 }
 
 pub(super) fn has_stock_type(handler: &Value) -> bool {

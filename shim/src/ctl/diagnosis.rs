@@ -7,9 +7,9 @@ use std::path::Path;
 
 use procfs::process::{Process, all_processes};
 
+use crate::base::names;
 use crate::cleanup::record::Record;
 use crate::cleanup::stuck::{self, Thread};
-use crate::names;
 
 pub(super) fn is_running(name: &str) -> bool {
     processes().any(|process| process.stat().is_ok_and(|stat| stat.comm == name))

@@ -5,8 +5,8 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::config_file::read_text;
-use crate::error::{Context, Result};
-use crate::names;
+use crate::base::error::{Context, Result};
+use crate::base::names;
 
 const CONFIG: &str = "/etc/docker/daemon.json";
 

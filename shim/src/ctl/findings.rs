@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::{Report, table};
-use crate::error::Result;
+use crate::base::error::Result;
 
 #[derive(Default, Serialize)]
 pub(super) struct Findings {

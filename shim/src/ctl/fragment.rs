@@ -7,7 +7,7 @@ use super::config_file::{ConfigFile, MAX_BYTES, read_text};
 use super::containerd::{Containerd, HANDLER};
 use super::distribution::Kind;
 use super::receipt::Change;
-use crate::error::Result;
+use crate::base::error::Result;
 
 pub(super) const K0S_DROP_IN: &str = "/etc/k0s/containerd.d/rust.toml";
 const K0S_MARKER: &str = "# k0s_managed=true";

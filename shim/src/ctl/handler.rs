@@ -8,14 +8,15 @@ use toml_edit::Item;
 
 use super::config_file::{ConfigFile, DROP_IN};
 use super::containerd::{
-    self, CRI_TABLES, Containerd, Dump, HANDLER, STOCK_RUNTIME, has_stock_type, option, text,
+    self, CRI_TABLES, Containerd, Dump, HANDLER, STOCK_RUNTIME, has_stock_type, is_plain_runtime,
+    option, text,
 };
 use super::distribution::Kind;
 use super::form::{self, Form};
 use super::fragment::Fragment;
 use super::receipt::Change;
-use crate::error::{Result, fail};
-use crate::names;
+use crate::base::error::{Result, fail};
+use crate::base::names;
 
 /// The highest config version that k0s takes in a drop-in.
 const K0S_VERSION: i64 = 3;
@@ -83,10 +84,8 @@ impl Handler<'_> {
         else {
             return Ok(());
         };
-        let program = option(old, "BinaryName")
-            .and_then(Value::as_str)
-            .and_then(|name| name.rsplit('/').next());
-        if !has_stock_type(old) || !matches!(program, None | Some("" | "runc" | "crun")) {
+        let program = option(old, "BinaryName").and_then(Value::as_str);
+        if !has_stock_type(old) || !program.is_none_or(is_plain_runtime) {
             fail!(
                 "the default handler {old_name:?} is not plain runc, so pods would lose what it gives them; leave out --default"
             );

@@ -12,8 +12,10 @@ use super::form::{self, Form};
 use super::fragment::Fragment;
 use super::handler::Handler;
 use super::receipt::{self, Change, Receipt};
-use crate::error::{Result, fail};
-use crate::{bootstrap, names, settings};
+use crate::base::error::{Result, fail};
+use crate::base::names;
+use crate::bootstrap;
+use crate::node::settings;
 
 const NEW_SETTINGS: &str = "\
 # Only static pods are refused a missing hostPath. `rust-shimctl audit` shows who else would be.

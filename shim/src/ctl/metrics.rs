@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::{Report, ps};
-use crate::counters::Counter;
-use crate::error::Result;
+use crate::base::counters::Counter;
+use crate::base::error::Result;
 
 const PREFIX: &str = "containerd_shim_rust_";
 

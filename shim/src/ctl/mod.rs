@@ -32,7 +32,7 @@ use nix::sys::stat::{Mode, umask};
 use serde::Serialize;
 
 use self::containerd::Location;
-use crate::error::{Context, Error, Result, Tolerate};
+use crate::base::error::{Context, Error, Result, Tolerate};
 
 /// Install, examine and remove the containerd runtime io.containerd.rust.v2
 #[derive(Parser)]

@@ -7,17 +7,17 @@ use serde::{Deserialize, Serialize};
 
 use super::table::{self, or_dash, size};
 use super::{Report, diagnosis};
+use crate::base::error::{Context, Result};
+use crate::base::{logger, names};
 use crate::child::Helper;
 use crate::cleanup::record::{Record, RecordFile};
-use crate::error::{Context, Result};
-use crate::{logger, names};
 
 /// Any process sleeps uninterruptibly now and then, and a task that is being deleted is in pieces
 /// for a moment. Trouble that is real is still there after this long.
 const SECOND_LOOK: Duration = Duration::from_millis(200);
 /// Reading a stuck process's `/proc` entry can get stuck too. These are for one task, and for all.
-const TASK_LIMIT: Duration = Duration::from_secs(2);
-const LIMIT: Duration = Duration::from_secs(10);
+const TASK_TIMEOUT: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default, Serialize)]
 pub(super) struct Tasks {
@@ -45,7 +45,7 @@ pub(super) struct Task {
 
 pub(super) fn run() -> Result<Tasks> {
     super::require_root("read the tasks' records")?;
-    let (deadline, mut listed) = (Instant::now() + LIMIT, Tasks::default());
+    let (deadline, mut listed) = (Instant::now() + TIMEOUT, Tasks::default());
     let live = RecordFile::all()?.into_iter().map(|file| (file, false));
     let leftovers = RecordFile::leftovers()?.into_iter().map(|file| (file, true));
     let (missing, mut troubled) = (RecordFile::missing()?, Vec::new());
@@ -61,7 +61,7 @@ pub(super) fn run() -> Result<Tasks> {
         std::thread::sleep(SECOND_LOOK);
     }
     for (file, is_leftover, first) in troubled {
-        let has_time = Instant::now() + TASK_LIMIT <= deadline;
+        let has_time = Instant::now() + TASK_TIMEOUT <= deadline;
         match if has_time { look_at(&file, is_leftover, deadline) } else { first } {
             Ok(task) => listed.tasks.extend(task),
             Err(error) => listed.unreadable.push(error.to_string()),
@@ -78,7 +78,7 @@ pub(super) fn run() -> Result<Tasks> {
 /// `None` if the task has gone.
 fn look_at(file: &RecordFile, is_leftover: bool, deadline: Instant) -> Result<Option<Task>> {
     let Some(record) = file.load()? else { return Ok(None) };
-    if Instant::now() + TASK_LIMIT > deadline {
+    if Instant::now() + TASK_TIMEOUT > deadline {
         // Others have used up the time, and are reported for that.
         return Ok(Some(Task::as_recorded(&record)));
     }
@@ -88,11 +88,11 @@ fn look_at(file: &RecordFile, is_leftover: bool, deadline: Instant) -> Result<Op
         Task::examine(&record, is_leftover)
     });
     let helper = helper.context(format_args!("examine {}", record.id))?;
-    if !helper.has_message_within(TASK_LIMIT)? {
+    if !helper.has_message_within(TASK_TIMEOUT)? {
         let stuck = Some("it could not be examined in time".to_owned());
         return Ok(Some(Task { stuck, ..Task::as_recorded(&record) }));
     }
-    helper.answer_blocking(TASK_LIMIT).map(Some)
+    helper.answer_blocking(TASK_TIMEOUT).map(Some)
 }
 
 impl Task {

@@ -11,7 +11,7 @@ use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::config_file::read_text;
-use crate::error::{Context, Error, Result, Tolerate, fail};
+use crate::base::error::{Context, Error, Result, Tolerate, fail};
 
 const FORMAT: u32 = 1;
 

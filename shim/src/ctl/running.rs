@@ -11,10 +11,10 @@ use serde_json::Value;
 use tokio::net::UnixStream;
 
 use super::containerd::{self, Dump, HANDLER};
-use crate::error::{Context, Error, Result, fail};
-use crate::identity::Identity;
+use crate::base::error::{Context, Error, Result, fail};
+use crate::linux::identity::Identity;
 
-const LIMIT: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 const VERSION: &str = "/containerd.services.version.v1.Version/Version";
 const CRI_STATUS: &str = "/runtime.v1.RuntimeService/Status";
 /// A `StatusRequest` with `verbose`, which adds CRI's config to the answer.
@@ -42,10 +42,10 @@ impl Running {
             Ok(Self { started, path, cri_config: status.and_then(|status| config_in(&status)) })
         };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let answer = runtime.block_on(async { tokio::time::timeout(LIMIT, ask).await });
+        let answer = runtime.block_on(async { tokio::time::timeout(TIMEOUT, ask).await });
         answer
             .unwrap_or_else(|_| {
-                Err(Error::failed(format_args!("no answer within {} s", LIMIT.as_secs())))
+                Err(Error::failed(format_args!("no answer within {} s", TIMEOUT.as_secs())))
             })
             .context(format_args!("it does not answer on {socket:?}"))
     }

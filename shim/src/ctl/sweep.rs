@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use super::{Report, diagnosis, table};
+use crate::base::error::Result;
 use crate::cgroup::Cgroup;
 use crate::cleanup::record::{self, Record, RecordFile};
 use crate::cleanup::{leftover, teardown};
-use crate::error::Result;
-use crate::socket;
+use crate::node::socket;
 
 #[derive(Serialize)]
 pub(super) struct Sweep {
@@ -37,7 +37,7 @@ pub(super) fn run(dry_run: bool) -> Result<Sweep> {
         }
         leftover::hand_over_and_wait(&orphans);
         finish_leftovers()?;
-        Cgroup::remove_refuge();
+        Cgroup::remove_abandoned();
     }
 
     let remaining: Vec<_> = load(RecordFile::leftovers()?).map(|(_, record)| record).collect();
@@ -70,7 +70,7 @@ fn is_orphan(record: &Record) -> bool {
 /// Each has a sweeper, or gets one now, which carries on after this command has given up.
 fn finish_leftovers() -> Result<()> {
     load(RecordFile::leftovers()?).for_each(|(file, _)| leftover::resume(&file));
-    let deadline = Instant::now() + teardown::COMMAND_LIMIT;
+    let deadline = Instant::now() + teardown::COMMAND_TIMEOUT;
     while load(RecordFile::leftovers()?).next().is_some() && Instant::now() < deadline {
         std::thread::sleep(Duration::from_millis(20));
     }

@@ -9,7 +9,7 @@ use super::distribution::{Distribution, Kind};
 use super::fragment::{self, Fragment, K0S_DROP_IN};
 use super::install::Outcome;
 use super::receipt::{self, Change, Receipt};
-use crate::error::{Result, fail};
+use crate::base::error::{Result, fail};
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -96,7 +96,7 @@ fn changes(distribution: &Distribution, receipt: &Receipt) -> Result<Vec<Change>
         let installed = receipt.changes.iter().find(|change| change.path == *path);
         let file = match ConfigFile::read(path) {
             // The shim's own settings, which someone has made their own.
-            Err(_) if path == Path::new(crate::names::SETTINGS) => continue,
+            Err(_) if path == Path::new(crate::base::names::SETTINGS) => continue,
             file => file?,
         };
         // Others may have come to rely on the import that we added.

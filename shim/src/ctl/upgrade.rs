@@ -11,13 +11,13 @@ use ttrpc::asynchronous::Client;
 use super::Report;
 use super::containerd::{self, HANDLER, Location};
 use super::table::{self, or_dash};
+use crate::base::error::{Context, Error, Result, fail};
+use crate::base::names;
 use crate::cleanup::record::{Record, RecordFile};
-use crate::error::{Context, Error, Result, fail};
-use crate::names;
 use crate::service::upgrade::{METHOD, Order, Outcome};
 
 /// Longer than a shim gives a binary to prove itself, to take over, and to be replaced again.
-const CALL_LIMIT: Duration = Duration::from_secs(30);
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -131,7 +131,7 @@ fn ask(record: &Record, order: &Order) -> Result<Outcome> {
     let request = ttrpc::Request {
         service: METHOD.0.to_owned(),
         method: METHOD.1.to_owned(),
-        timeout_nano: CALL_LIMIT.as_nanos() as i64,
+        timeout_nano: CALL_TIMEOUT.as_nanos() as i64,
         payload: serde_json::to_vec(order)?,
         ..Default::default()
     };

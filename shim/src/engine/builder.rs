@@ -10,16 +10,17 @@ use runtime_spec::id_map::IdMaps;
 use runtime_spec::namespaces::Kind;
 
 use super::{
-    Joining, Launch, Parked, Request, Role, devices, entrant, hooks, idmap, network, only_fd,
+    Joining, Launch, Parked, Request, Role, devices, hooks, idmap, joiner, network, only_fd,
     seccomp, streams,
 };
+use crate::base::crash;
+use crate::base::error::{Context, Error, Result, fail};
 use crate::child::{Channel, Child, Helper, KillOnDrop};
-use crate::error::{Context, Error, Result, fail};
+use crate::sys;
 use crate::sys::pidfd::Pidfd;
-use crate::{crash, sys};
 
-/// The container's process, as the entrant leaves it.
-struct Newborn {
+/// The container's process, as the joiner leaves it.
+struct NewProcess {
     process: KillOnDrop,
     channel: Channel,
     /// Those of its user namespace.
@@ -33,7 +34,7 @@ pub(super) fn build(launch: &Launch) -> Result<Parked> {
         Role::Exec { .. } => None,
     };
     crash::point("launch-cgroup");
-    let parked = fork_into_container(launch).and_then(|newborn| {
+    let parked = fork_into_container(launch).and_then(|new| {
         if let Some(placeholder) = placeholder {
             // Reaped now, or it would count against the limit on processes.
             let (placeholder, _) = placeholder.release();
@@ -41,7 +42,7 @@ pub(super) fn build(launch: &Launch) -> Result<Parked> {
             placeholder.reap()?;
         }
         crash::point("launch-forked");
-        serve_process(launch, newborn)
+        serve_process(launch, new)
     });
     parked.map_err(|error| match launch.role {
         Role::Init { .. } if cgroup.oom_kills().is_ok_and(|kills| kills > 0) => {
@@ -51,20 +52,20 @@ pub(super) fn build(launch: &Launch) -> Result<Parked> {
     })
 }
 
-fn fork_into_container(launch: &Launch) -> Result<Newborn> {
+fn fork_into_container(launch: &Launch) -> Result<NewProcess> {
     let attempt = |joining| {
-        let entrant = spawn_entrant(launch, joining)?;
-        crash::point("launch-entrant");
-        serve_entrant(launch, joining, entrant)
+        let joiner = spawn_joiner(launch, joining)?;
+        crash::point("launch-joiner");
+        serve_joiner(launch, joining, joiner)
     };
     match (attempt(Joining::AtBirth), launch.role) {
         // A container at its limit must still take a probe, and a shell to repair it.
         (Err(error), Role::Exec { .. }) if error.is(Errno::EAGAIN) => attempt(Joining::ByMove),
-        (newborn, _) => newborn,
+        (outcome, _) => outcome,
     }
 }
 
-fn spawn_entrant(launch: &Launch, joining: Joining) -> Result<Child> {
+fn spawn_joiner(launch: &Launch, joining: Joining) -> Result<Child> {
     let cgroup = launch.container.cgroup;
     let handle = match launch.role {
         Role::Init { procfs, .. } => procfs.as_fd(),
@@ -83,7 +84,7 @@ fn spawn_entrant(launch: &Launch, joining: Joining) -> Result<Child> {
             .keep(launch.streams.fds().chain([handle]))
             .borrowing_memory(!needs_own_memory)
             .in_cgroup(unified.as_ref().map(AsFd::as_fd))
-            .spawn(|forked, channel| entrant::run(launch, joining, forked, channel))
+            .spawn(|forked, channel| joiner::run(launch, joining, forked, channel))
     };
     let unified = if joining == Joining::AtBirth { cgroup.open_unified()? } else { None };
     match (spawn(unified), launch.role) {
@@ -93,14 +94,14 @@ fn spawn_entrant(launch: &Launch, joining: Joining) -> Result<Child> {
     .context("start a process in the cgroup")
 }
 
-/// Returns once the entrant has forked the process, and is gone.
-fn serve_entrant(launch: &Launch, joining: Joining, entrant: Child) -> Result<Newborn> {
+/// Returns once the joiner has forked the process, and is gone.
+fn serve_joiner(launch: &Launch, joining: Joining, joiner: Child) -> Result<NewProcess> {
     let namespaces = &launch.plan.namespaces;
-    // The entrant is our child and not yet reaped, so its pid is safe to use.
-    let pid = entrant.process().pid;
+    // The joiner is our child and not yet reaped, so its pid is safe to use.
+    let pid = joiner.process().pid;
     let mut maps = namespaces.id_maps.clone();
     loop {
-        let received = entrant.expect().context("enter the container");
+        let received = joiner.expect().context("enter the container");
         match received {
             Ok((Request::MapIds, _)) => maps = Some(idmap::settle(pid, launch)?),
             Ok((Request::SetTimeOffsets, _)) => {
@@ -113,25 +114,28 @@ fn serve_entrant(launch: &Launch, joining: Joining, entrant: Child) -> Result<Ne
                     launch.container.cgroup.take_in(process.get().pid, init.pid)?;
                 }
                 streams::give_to_container(launch, maps.as_ref())?;
-                let (entrant, channel) = entrant.release();
+                let (joiner, channel) = joiner.release();
                 channel.send(&(), &[])?;
-                entrant.reap()?;
-                return Ok(Newborn { process, channel, maps });
+                joiner.reap()?;
+                return Ok(NewProcess { process, channel, maps });
             }
             Ok((other, _)) => fail!("unexpected request {other:?}"),
             Err(error) => {
                 // Until it is reaped, it counts against the container's limit on processes.
-                entrant.process().kill_group();
-                entrant.process().reap()?;
+                joiner.process().kill_group();
+                joiner.process().reap()?;
                 return Err(error);
             }
         }
         // If it has been killed, the next message tells.
-        let _ = entrant.channel.send(&(), &[]);
+        let _ = joiner.channel.send(&(), &[]);
     }
 }
 
-fn serve_process(launch: &Launch, Newborn { process, channel, maps }: Newborn) -> Result<Parked> {
+fn serve_process(
+    launch: &Launch,
+    NewProcess { process, channel, maps }: NewProcess,
+) -> Result<Parked> {
     let (plan, mut console) = (launch.plan, None);
     // Once init has pivoted, the container may be able to speak for it. It gets no more mounts.
     let mut mounting = matches!(launch.role, Role::Init { .. });

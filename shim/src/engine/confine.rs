@@ -14,9 +14,10 @@ use runtime_spec::namespaces::Kind;
 use runtime_spec::process::User;
 
 use super::{Launch, Request, Role, program, seccomp};
+use crate::base::error::{Context, Result, Tolerate, fail};
 use crate::child::Channel;
-use crate::error::{Context, Result, Tolerate, fail};
-use crate::sys::process::{self, Executable};
+use crate::sys::fork::Executable;
+use crate::sys::process;
 use crate::sys::security;
 
 /// Loading a seccomp filter takes this, unless `no_new_privs` is set.
@@ -79,12 +80,11 @@ fn load_filter(
     builder: &Channel,
 ) -> Result<()> {
     let borrower = borrower.filter(|sets| sets.effective & sets.permitted & SYS_ADMIN == 0);
-    let set_with = |extra: u64| {
-        borrower.iter().try_for_each(
-            |Capabilities { effective, permitted, inheritable, .. }| {
-                security::set_capabilities(effective | extra, permitted | extra, *inheritable)
-            },
-        )
+    let set_with = |extra: u64| match borrower {
+        Some(Capabilities { effective, permitted, inheritable, .. }) => {
+            security::set_capabilities(effective | extra, permitted | extra, *inheritable)
+        }
+        None => Ok(()),
     };
     set_with(SYS_ADMIN).context("take CAP_SYS_ADMIN to load linux.seccomp")?;
     if let Some(listener) = filter.load()? {
@@ -130,19 +130,19 @@ fn tune(launch: &Launch) -> Result<()> {
         process::rlimit(limit.resource, Some([limit.soft, limit.hard]))
             .context(format_args!("set {}", limit.name))?;
     }
-    spec.scheduler.iter().try_for_each(process::set_scheduler).context("set process.scheduler")?;
-    spec.io_priority
-        .into_iter()
-        .try_for_each(process::set_io_priority)
-        .context("set process.ioPriority")?;
-    plan.personality
-        .into_iter()
-        .try_for_each(process::set_personality)
-        .context("set linux.personality")?;
-    plan.memory_policy
-        .iter()
-        .try_for_each(process::set_memory_policy)
-        .context("set linux.memoryPolicy")
+    if let Some(scheduler) = &spec.scheduler {
+        process::set_scheduler(scheduler).context("set process.scheduler")?;
+    }
+    if let Some(priority) = spec.io_priority {
+        process::set_io_priority(priority).context("set process.ioPriority")?;
+    }
+    if let Some(domain) = plan.personality {
+        process::set_personality(domain).context("set linux.personality")?;
+    }
+    if let Some(policy) = &plan.memory_policy {
+        process::set_memory_policy(policy).context("set linux.memoryPolicy")?;
+    }
+    Ok(())
 }
 
 /// Counts up until the kernel knows no more, so that one without a name here is dropped too.
@@ -160,7 +160,7 @@ fn become_user(user: &User, launch: &Launch) -> Result<()> {
     own_streams(uid);
     let groups: Vec<_> = user.groups.iter().copied().map(Gid::from_raw).collect();
     match unistd::setgroups(&groups) {
-        // A joined user namespace may forbid the call. The entrant has already dropped every group.
+        // A joined user namespace may forbid the call. The joiner has already dropped every group.
         Err(Errno::EPERM)
             if launch.plan.namespaces.has(Kind::User) && groups.iter().all(|g| *g == gid) => {}
         set => set.context("set process.user.additionalGids")?,
@@ -187,6 +187,7 @@ fn own_streams(uid: Uid) {
 
 fn set_capabilities(sets: &Capabilities, admin_stays_permitted: bool) -> nix::Result<()> {
     let in_reserve = if admin_stays_permitted { SYS_ADMIN } else { 0 };
+    // The inheritable set is the config's alone, or a file's own could be gained (CVE-2022-29162).
     security::set_capabilities(sets.effective, sets.permitted | in_reserve, sets.inheritable)?;
     security::clear_ambient()?;
     (0..64).filter(|bit| sets.raised() >> bit & 1 == 1).try_for_each(security::raise_ambient)

@@ -17,8 +17,8 @@ use runtime_spec::id_map::IdMaps;
 use runtime_spec::mount_options::Depth;
 
 use super::only_fd;
+use crate::base::error::{Result, fail};
 use crate::child::Helper;
-use crate::error::{Result, fail};
 use crate::sys::mount::{Filesystem, Mount};
 
 const NAME: &str = "null";

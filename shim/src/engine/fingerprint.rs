@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use runtime_spec::hostpath::Found;
 use serde::{Deserialize, Serialize};
 
-use crate::error::Result;
+use crate::base::error::Result;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fingerprint {

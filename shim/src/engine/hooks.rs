@@ -13,19 +13,20 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::Pid;
 use runtime_spec::hooks::{Hook, State};
 
+use crate::base::error::{Context, Result, fail};
 use crate::child::readable_within;
-use crate::error::{Context, Result, fail};
+use crate::sys::fork::tie_to_parent;
 use crate::sys::pidfd::Pidfd;
-use crate::sys::process::tie_to_parent;
 
 /// How much of a failed program's output is quoted.
 pub(super) const TAIL: usize = 1024;
 
 /// Runs `hooks` in order, and stops at the first failure.
 pub(super) fn run(kind: &str, hooks: &[Hook], state: impl Fn() -> State) -> Result<()> {
-    hooks.iter().try_for_each(|hook| {
-        run_one(hook, &state()).context(format_args!("{kind} hook {:?}", hook.path()))
-    })
+    for hook in hooks {
+        run_one(hook, &state()).context(format_args!("{kind} hook {:?}", hook.path()))?;
+    }
+    Ok(())
 }
 
 /// For a helper. Hooks such as NVIDIA's resolve `root.path` against their working directory.
@@ -49,16 +50,16 @@ fn run_one(hook: &Hook, state: &State) -> Result<()> {
     run_to_end(command.stdin(input(state)?), timeout(hook))
 }
 
-/// Fails with the program's last words, unless it succeeds within `limit`.
-pub(super) fn run_to_end(command: &mut Command, limit: Duration) -> Result<()> {
+/// Fails with the program's last words, unless it succeeds within `max_wait`.
+pub(super) fn run_to_end(command: &mut Command, max_wait: Duration) -> Result<()> {
     // A file, not a pipe: then a program that says much cannot block, nor its daemon get SIGPIPE.
     let output = File::from(memfd_create(c"hook-output", MFdFlags::MFD_CLOEXEC)?);
     command.stdout(output.try_clone()?).stderr(output.try_clone()?);
     let mut child = tie_to_parent(command).spawn()?;
     let process = Pidfd::open(Pid::from_raw(child.id().cast_signed()))?;
-    if !readable_within(process.as_fd(), limit)? {
+    if !readable_within(process.as_fd(), max_wait)? {
         child.kill()?;
-        fail!("timed out after {} s{}", limit.as_secs(), last_words(&output)?);
+        fail!("timed out after {} s{}", max_wait.as_secs(), last_words(&output)?);
     }
     match child.wait()? {
         status if status.success() => Ok(()),

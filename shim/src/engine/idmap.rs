@@ -12,23 +12,23 @@ use runtime_spec::mounts::Source;
 use runtime_spec::namespaces::Kind;
 
 use super::{Launch, Role, only_fd};
+use crate::base::error::{Context, Error, Result, fail};
 use crate::child::Helper;
-use crate::error::{Context, Error, Result, fail};
 use crate::sys::mount::Mount;
 use crate::sys::pidfd::Pidfd;
 
 /// The builder as a whole has a deadline, which the shim keeps.
-const NO_LIMIT: Duration = Duration::MAX;
+const NO_TIMEOUT: Duration = Duration::MAX;
 
 /// Writes the maps of a new user namespace, or checks those of a joined one, and returns them.
-pub(super) fn settle(entrant: Pid, launch: &Launch) -> Result<IdMaps> {
+pub(super) fn settle(joiner: Pid, launch: &Launch) -> Result<IdMaps> {
     let namespaces = &launch.plan.namespaces;
     let is_new = matches!(launch.role, Role::Init { .. }) && namespaces.creates(Kind::User);
     if let Some(maps) = namespaces.id_maps.as_ref().filter(|_| is_new) {
-        return write(entrant, maps).map(|()| maps.clone());
+        return write(joiner, maps).map(|()| maps.clone());
     }
     let read = |file| {
-        let text = fs::read_to_string(format!("/proc/{entrant}/{file}"))?;
+        let text = fs::read_to_string(format!("/proc/{joiner}/{file}"))?;
         IdMap::parse(&text).ok_or_else(|| Error::failed("the joined user namespace has no id maps"))
     };
     let actual = IdMaps { uids: read("uid_map")?, gids: read("gid_map")? };
@@ -50,7 +50,7 @@ pub(super) fn namespace_with(maps: &IdMaps) -> Result<OwnedFd> {
         channel.send(&(), &[])?;
         channel.await_signal()
     })?;
-    holder.receive_blocking::<()>(NO_LIMIT)?;
+    holder.receive_blocking::<()>(NO_TIMEOUT)?;
     write(holder.process().pid, maps)?;
     namespace_of(holder.process().pid)
 }
@@ -72,7 +72,7 @@ pub(super) fn open_source(plan: &Plan, index: usize, init: &Pidfd) -> Result<Mou
         setns(init, CloneFlags::CLONE_NEWNS)?;
         channel.send(&(), &[Mount::bind(&bind.path, bind.depth)?.as_fd()])
     })?;
-    let source = Mount(only_fd(opener.receive_blocking::<()>(NO_LIMIT).context(doing)?.1)?);
+    let source = Mount(only_fd(opener.receive_blocking::<()>(NO_TIMEOUT).context(doing)?.1)?);
     if let Some(idmap) = &bind.idmap {
         let namespace = match idmap.maps.as_ref().filter(|_| idmap.maps != plan.namespaces.id_maps)
         {

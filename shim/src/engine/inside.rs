@@ -15,9 +15,10 @@ use super::procfs::Procfs;
 use super::root::{Make, Root};
 use super::rootfs::Rootfs;
 use super::{Launch, Request, Role, ask, confine, hooks, labels, network, program, streams};
+use crate::base::error::{Context, Result, Tolerate};
 use crate::child::Channel;
-use crate::error::{Context, Result, Tolerate};
-use crate::sys::process::{self, Forked};
+use crate::sys::fork::Forked;
+use crate::sys::process;
 
 pub(super) fn run(launch: &Launch, forked: &Forked, builder: &Channel) -> Result<Infallible> {
     // Until then it may not be in its cgroup.
@@ -46,10 +47,9 @@ pub(super) fn run(launch: &Launch, forked: &Forked, builder: &Channel) -> Result
 /// By default every CPU, or a pinned containerd would pin its containers. The cpuset still applies.
 fn set_affinity(launch: &Launch) -> nix::Result<()> {
     let affinity = &launch.process.affinity;
-    match launch.role {
-        Role::Exec { .. } if affinity.is_set() => {
-            affinity.r#final.iter().try_for_each(process::set_affinity)
-        }
+    match (launch.role, &affinity.r#final) {
+        (Role::Exec { .. }, Some(cpus)) => process::set_affinity(cpus),
+        (Role::Exec { .. }, None) if affinity.is_set() => Ok(()),
         _ => process::set_affinity(&BitSet::full()),
     }
 }

@@ -7,7 +7,7 @@ use runtime_spec::Plan;
 use runtime_spec::process::Process;
 
 use super::procfs::Procfs;
-use crate::error::{Context, Result, fail};
+use crate::base::error::{Context, Result, fail};
 
 /// Without this check a label could be taken in by another security module, or by none.
 pub(super) fn check_available(plan: &Plan, process: &Process) -> Result<()> {

@@ -1,18 +1,18 @@
 //! From a plan to a process that is fully confined and parked just before `execve`.
 //!
 //! Three processes take part. The *builder* calls [`create`] or [`exec`]; it is a helper of the
-//! shim, may block, and keeps the host's privileges. It forks the *entrant*, which enters the
+//! shim, may block, and keeps the host's privileges. It forks the *joiner*, which enters the
 //! cgroup and the namespaces, and forks the *process* itself, because PID and time namespaces take
 //! in only children. Whatever the other two may not do, they ask of the builder.
 
 mod builder;
 mod confine;
 mod devices;
-mod entrant;
 mod fingerprint;
 pub mod hooks;
 mod idmap;
 mod inside;
+mod joiner;
 mod labels;
 mod namespaces;
 mod network;
@@ -37,9 +37,9 @@ use runtime_spec::resources::Write;
 use serde::{Deserialize, Serialize};
 
 pub use self::fingerprint::Fingerprint;
+use crate::base::error::{Error, Result};
 use crate::cgroup::Cgroup;
 use crate::child::{Channel, KillOnDrop};
-use crate::error::{Error, Result};
 use crate::sys::pidfd::Pidfd;
 
 pub struct Container<'a> {
@@ -135,7 +135,7 @@ enum Joining {
     ByMove,
 }
 
-/// What the entrant and the process tell the builder. Each waits for its answer.
+/// What the joiner and the process tell the builder. Each waits for its answer.
 #[derive(Debug, Serialize, Deserialize)]
 enum Request {
     /// The user namespace is entered, and needs its maps written or checked.

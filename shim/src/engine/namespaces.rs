@@ -1,4 +1,4 @@
-//! Joining and making namespaces. This runs in the entrant.
+//! Joining and making namespaces. This runs in the joiner.
 
 use std::fs::{self, File};
 use std::io;
@@ -13,8 +13,8 @@ use runtime_spec::Plan;
 use runtime_spec::namespaces::{Kind, clone_flag, name, proc_name};
 
 use super::{Request, ask};
+use crate::base::error::{Context, Result, fail, unless_gone};
 use crate::child::Channel;
-use crate::error::{Context, Result, fail, unless_gone};
 use crate::sys::pidfd::Pidfd;
 
 type Opened = (Kind, PathBuf, File);

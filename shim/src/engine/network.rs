@@ -9,8 +9,8 @@ use nix::sched::{CloneFlags, setns};
 use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType};
 use nix::unistd;
 
+use crate::base::error::{Context, Result, Tolerate};
 use crate::child::Helper;
-use crate::error::{Context, Result, Tolerate};
 use crate::sys::pidfd::Pidfd;
 
 const LOOPBACK: u32 = 1;
@@ -23,13 +23,16 @@ pub(super) fn raise_loopback() -> Result<()> {
 
 /// Moves host interfaces into init's namespace, with their permanent global addresses.
 pub(super) fn move_devices(devices: &[(String, String)], init: &Pidfd) -> Result<()> {
-    devices.iter().try_for_each(|(host, inside)| {
+    for (host, inside) in devices {
         // A helper, because it ends up in the container's namespace itself.
         let mover = Helper::new(c"shim:netdev")
             .keep([init.as_fd()])
             .call(|| move_device(host, inside, init));
-        mover?.answer_blocking(Duration::MAX).context(format_args!("move network device {host:?}"))
-    })
+        mover?
+            .answer_blocking::<()>(Duration::MAX)
+            .context(format_args!("move network device {host:?}"))?;
+    }
+    Ok(())
 }
 
 fn move_device(host_name: &str, name: &str, init: &Pidfd) -> Result<()> {

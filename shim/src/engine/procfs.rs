@@ -1,4 +1,5 @@
-//! A handle on procfs that no container has had the chance to mount over.
+//! A handle on procfs that no container has had the chance to mount over, and so to divert a write
+//! of a label or a sysctl (CVE-2025-52881).
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
@@ -7,7 +8,7 @@ use nix::fcntl::{self, OFlag, OpenHow, ResolveFlag};
 use nix::sys::stat::Mode;
 use nix::unistd;
 
-use crate::error::{Context, Result};
+use crate::base::error::{Context, Result};
 use crate::sys::mount::Filesystem;
 
 pub(super) struct Procfs(OwnedFd);

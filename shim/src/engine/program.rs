@@ -14,8 +14,8 @@ use runtime_spec::process::Process;
 
 use super::root::Root;
 use super::seccomp;
-use crate::error::{Context, Result, fail};
-use crate::sys::process::{Executable, Forked};
+use crate::base::error::{Context, Result, fail};
+use crate::sys::fork::{Executable, Forked};
 
 /// Must run as the final user, whose rights decide what is executable.
 pub(super) fn find(process: &Process, env: Vec<CString>) -> Result<Executable> {

@@ -1,7 +1,8 @@
 //! Paths inside a container's root, which the image and the running container control.
 //!
 //! A path is resolved once, by the kernel, without ever leaving the root. Everything after that
-//! goes through the descriptor.
+//! goes through the descriptor, so a link that is swapped in meanwhile redirects neither a mount
+//! (CVE-2021-30465) nor a mkdir (CVE-2024-45310).
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
@@ -10,7 +11,7 @@ use nix::errno::Errno;
 use nix::fcntl::{self, OFlag, OpenHow, ResolveFlag};
 use nix::sys::stat::{self, FileStat, Mode, SFlag};
 
-use crate::error::{Context, Result, Tolerate, fail};
+use crate::base::error::{Context, Result, Tolerate, fail};
 
 pub(super) struct Root(OwnedFd);
 
@@ -106,8 +107,13 @@ impl Root {
             .flags(flags | no_terminal | OFlag::O_CLOEXEC)
             .resolve(resolve | ResolveFlag::RESOLVE_IN_ROOT);
         // Any rename or mount on the whole host makes a walk through ".." start again.
-        let mut attempts = (0..1000).map(|_| fcntl::openat2(&self.0, path, how));
-        attempts.find(|opened| !matches!(opened, Err(Errno::EAGAIN))).unwrap_or(Err(Errno::EAGAIN))
+        for _ in 0..1000 {
+            match fcntl::openat2(&self.0, path, how) {
+                Err(Errno::EAGAIN) => {}
+                opened => return opened,
+            }
+        }
+        Err(Errno::EAGAIN)
     }
 }
 

@@ -8,8 +8,8 @@ use runtime_spec::hooks::Status;
 use runtime_spec::seccomp::{Instruction, Seccomp};
 
 use super::{Launch, Role};
+use crate::base::error::{Context, Result, fail};
 use crate::child::send_with_fds;
-use crate::error::{Context, Result, fail};
 use crate::sys;
 use crate::sys::pidfd::Pidfd;
 

@@ -14,8 +14,8 @@ use runtime_spec::mount_options::{Depth, Flags, MountOptions, Propagation};
 
 use super::root::Root;
 use super::{hooks, idmap};
-use crate::error::{Context, Result, Tolerate, fail};
-use crate::files::through;
+use crate::base::error::{Context, Result, Tolerate, fail};
+use crate::linux::files::through;
 use crate::sys::mount::{self, MAX_DATA, Mount};
 
 #[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
@@ -28,10 +28,11 @@ pub struct SnapshotMount {
 }
 
 pub fn mount_all(mounts: &[SnapshotMount], rootfs: &Path) -> Result<()> {
-    mounts.iter().try_for_each(|mount| {
+    for mount in mounts {
         let SnapshotMount { kind, source, .. } = mount;
-        mount.mount(rootfs).context(format_args!("mount the rootfs ({kind} {source:?})"))
-    })
+        mount.mount(rootfs).context(format_args!("mount the rootfs ({kind} {source:?})"))?;
+    }
+    Ok(())
 }
 
 /// Unmounts all that is stacked on `rootfs`. What is busy is detached, and goes when its user does.

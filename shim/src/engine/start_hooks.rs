@@ -11,8 +11,8 @@ use nix::unistd::{self, Pid};
 use runtime_spec::hooks::{Hook, State, Status};
 
 use super::{Container, Launch, Role, Streams, builder, hooks};
+use crate::base::error::{Context, Result, fail};
 use crate::child::readable_within;
-use crate::error::{Context, Result, fail};
 use crate::sys::pidfd::Pidfd;
 
 /// Runs them in order, and stops at the first failure. This blocks.
@@ -20,10 +20,11 @@ pub fn run(container: &Container, init: &Pidfd) -> Result<()> {
     let pids = procfs::process::Process::new(init.pid.as_raw())?.status()?.nspid;
     let own_pid = pids.unwrap_or_default().pop().map(Pid::from_raw);
     let state = container.state(Status::Created, own_pid);
-    container.plan.hooks.start_container.iter().try_for_each(|hook| {
+    for hook in &container.plan.hooks.start_container {
         run_one(container, init, hook, &state)
-            .context(format_args!("startContainer hook {:?}", hook.path()))
-    })
+            .context(format_args!("startContainer hook {:?}", hook.path()))?;
+    }
+    Ok(())
 }
 
 fn run_one(container: &Container, init: &Pidfd, hook: &Hook, state: &State) -> Result<()> {
@@ -36,8 +37,8 @@ fn run_one(container: &Container, init: &Pidfd, hook: &Hook, state: &State) -> R
     drop(its_output);
     hook_process.start.send(&(), &[])?;
 
-    let (start, limit) = (Instant::now(), hooks::timeout(hook));
-    let left = || limit.saturating_sub(start.elapsed());
+    let (start, max_wait) = (Instant::now(), hooks::timeout(hook));
+    let left = || max_wait.saturating_sub(start.elapsed());
     let (mut output, mut tail, mut buffer) = (File::from(output), Vec::new(), [0; hooks::TAIL]);
     // As under runc, a child that holds the output is waited for.
     while left() > Duration::ZERO && readable_within(output.as_fd(), left())? {
@@ -50,7 +51,7 @@ fn run_one(container: &Container, init: &Pidfd, hook: &Hook, state: &State) -> R
     }
     let handle = hook_process.process.get();
     if left() == Duration::ZERO || !readable_within(handle.as_fd(), left())? {
-        fail!("timed out after {} s{}", limit.as_secs(), hooks::quoted(&tail));
+        fail!("timed out after {} s{}", max_wait.as_secs(), hooks::quoted(&tail));
     }
     match handle.reap()? {
         0 => Ok(()),

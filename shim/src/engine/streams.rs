@@ -12,8 +12,8 @@ use runtime_spec::mount_options::Depth;
 
 use super::root::{Make, Root};
 use super::{Launch, Request, Role, Streams, ask, ask_for_fd};
+use crate::base::error::{Context, Result, fail};
 use crate::child::Channel;
-use crate::error::{Context, Result, fail};
 use crate::sys;
 use crate::sys::mount::Mount;
 
@@ -23,11 +23,13 @@ pub(super) fn give_to_container(launch: &Launch, maps: Option<&IdMaps>) -> Resul
     let choose = |asked: u32, root: Option<u32>| if asked == 0 { root.unwrap_or(0) } else { asked };
     let uid = Uid::from_raw(choose(options.io_uid, maps.and_then(|maps| maps.uids.to_host(0))));
     let gid = Gid::from_raw(choose(options.io_gid, maps.and_then(|maps| maps.gids.to_host(0))));
-    let mut pipes = launch.streams.fds();
-    pipes.try_for_each(|pipe| unistd::fchown(pipe, Some(uid), Some(gid))).context("chown the pipes")
+    for pipe in launch.streams.fds() {
+        unistd::fchown(pipe, Some(uid), Some(gid)).context("chown the pipes")?;
+    }
+    Ok(())
 }
 
-/// In the entrant, so that the process never holds the shim's log. Until [`finish`], a stream
+/// In the joiner, so that the process never holds the shim's log. Until [`finish`], a stream
 /// without a pipe is the host's `/dev/null`, which is the shim's standard input.
 pub(super) fn connect_pipes(streams: Streams) -> Result<()> {
     let pipes = if let Streams::Pipes(pipes) = streams { pipes } else { [None; 3] };
@@ -67,11 +69,14 @@ fn connect_terminal(launch: &Launch, root: &Root, builder: &Channel) -> Result<(
         bound.context("mount the terminal on /dev/console")?;
     }
     ask(builder, Request::Console, &[master.as_fd()])?;
-    (0..3).try_for_each(|number| install(number, terminal.as_fd()))?;
+    for number in 0..3 {
+        install(number, terminal.as_fd())?;
+    }
     sys::io::take_controlling_terminal(&terminal).context("take the terminal")
 }
 
-/// From the container's own devpts, or `ttyname` would fail there.
+/// From the container's own devpts, or `ttyname` would fail there. Any other file in its place
+/// would be bound on `/dev/console`, writable (CVE-2025-52565).
 fn open_master(root: &Root) -> Result<OwnedFd> {
     let master = root.open_device("/dev/pts/ptmx", OFlag::O_RDWR, (5, 2))?;
     if fstatfs(&master)?.filesystem_type() != DEVPTS_SUPER_MAGIC {

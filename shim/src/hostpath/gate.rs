@@ -9,8 +9,8 @@ use super::inspector::{Inspector, create};
 use super::refusal::Refusal;
 use super::seen::{self, Seen};
 use super::static_pods;
+use crate::base::error::{Context, Error, Result};
 use crate::child::Helper;
-use crate::error::{Context, Error, Result};
 
 /// What the gate is to check.
 #[derive(Default)]
@@ -29,7 +29,7 @@ impl Listing {
             return if policy.trust_annotation { trusted } else { Self::default() };
         }
         let helper = Helper::new(c"shim:manifest").call(|| static_pods::volumes(pod, policy));
-        let read = helper.and_then(|helper| helper.answer_blocking(static_pods::TIME_LIMIT));
+        let read = helper.and_then(|helper| helper.answer_blocking(static_pods::TIMEOUT));
         let name = pod.sandbox("name").unwrap_or_default();
         let doing = format_args!(
             "{id}: the hostPaths of static pod {name:?} cannot be checked ahead, so containerd may make a missing one for a moment"
@@ -40,10 +40,9 @@ impl Listing {
             // It is late if either says so.
             let is_late =
                 entry.is_late || volumes.iter().any(|it| it.path == entry.path && it.is_late);
-            volumes
-                .iter_mut()
-                .filter(|it| it.path == entry.path)
-                .for_each(|it| it.is_late |= is_late);
+            for same in volumes.iter_mut().filter(|it| it.path == entry.path) {
+                same.is_late |= is_late;
+            }
             volumes.push(Volume { is_late, ..entry });
         }
         Self { volumes, mounted }
@@ -69,19 +68,19 @@ impl Inspector<'_> {
         for volume in volumes {
             let (mut found, mut directory) = (Found::Nothing, None);
             if !volume.is_late {
-                let (path, expected, sight) =
+                let (path, expected, observed) =
                     (&volume.path, expect(volume), self.look(&volume.path)?);
-                found = sight.fingerprint.found;
-                let verdict = policy.foresee(self.pod, expected, found, sight.origin);
+                found = observed.fingerprint.found;
+                let verdict = policy.judge_in_advance(self.pod, expected, found, observed.origin);
                 if matches!(verdict, Verdict::Absent | Verdict::WrongType) {
                     return Err(Error::failed(Refusal {
                         path,
                         expected,
                         found,
-                        origin: sight.origin,
+                        origin: observed.origin,
                     }));
                 }
-                directory = sight
+                directory = observed
                     .file
                     .filter(fs::Metadata::is_dir)
                     .map(|it| (inode(&it), it.created().ok()));

@@ -16,9 +16,9 @@ use super::origin::{Tracer, Tree};
 use super::refusal::Refusal;
 use super::seen::{self, Seen};
 use super::{NO_WINDOW, Progress, symlinks};
+use crate::base::error::{Context, Error, Result, Tolerate};
 use crate::child::Channel;
 use crate::engine::Fingerprint;
-use crate::error::{Context, Error, Result, Tolerate};
 use crate::sys::mount;
 
 const POLL: Duration = Duration::from_millis(50);
@@ -35,7 +35,7 @@ pub(super) struct Inspector<'a> {
     seen: Vec<Seen>,
 }
 
-pub(super) struct Sight {
+pub(super) struct Observation {
     pub fingerprint: Fingerprint,
     pub origin: Origin,
     pub file: Option<Metadata>,
@@ -72,8 +72,8 @@ impl<'a> Inspector<'a> {
         let mut pending: Vec<_> =
             sources.iter().map(|path| Refusal::new(path, expect(path))).collect();
         // Only kubelet starts a container before its files can be expected to exist.
-        let patience = if self.pod.is_member() { policy.wait } else { Duration::ZERO };
-        let deadline = Instant::now() + patience;
+        let max_wait = if self.pod.is_member() { policy.wait } else { Duration::ZERO };
+        let deadline = Instant::now() + max_wait;
         loop {
             // Every source gets its turn before any is refused, so that each undo is done.
             let mut failure = None;
@@ -120,7 +120,7 @@ impl<'a> Inspector<'a> {
         let Refusal { path, expected, .. } = *source;
         // An undo, a creation, and the look that accepts it.
         for _ in 0..3 {
-            let Sight { fingerprint, origin, .. } = self.look(path)?;
+            let Observation { fingerprint, origin, .. } = self.look(path)?;
             source.note(fingerprint.found, origin);
             match policy.judge(self.pod, expected, fingerprint.found, origin) {
                 verdict @ (Verdict::Mount | Verdict::Warn) => {
@@ -142,19 +142,19 @@ impl<'a> Inspector<'a> {
         Ok(false)
     }
 
-    pub fn look(&self, path: &Path) -> Result<Sight> {
+    pub fn look(&self, path: &Path) -> Result<Observation> {
         self.announce(path);
         let opened = mount::find_source(path).tolerate(Errno::ENOENT);
         let Some(handle) = opened.context(format_args!("hostPath {path:?}"))? else {
             let found = if path.is_symlink() { Found::DanglingSymlink } else { Found::Nothing };
             let fingerprint = Fingerprint::without_birth(found);
-            return Ok(Sight { fingerprint, origin: Origin::Host, file: None });
+            return Ok(Observation { fingerprint, origin: Origin::Host, file: None });
         };
         let handle = Rc::new(File::from(handle));
         let origin = self.tracer().map_or(Origin::Host, |tracer| tracer.origin(path, &handle));
         // Taken last: a directory that its maker has removed meanwhile now shows as nothing.
         let fingerprint = Fingerprint::of(&*handle)?;
-        Ok(Sight { fingerprint, origin, file: Some(handle.metadata()?) })
+        Ok(Observation { fingerprint, origin, file: Some(handle.metadata()?) })
     }
 
     fn undo(&self, path: &Path) -> Result<Tree> {

@@ -22,20 +22,25 @@ use serde::{Deserialize, Serialize};
 
 use self::gate::Listing;
 use self::inspector::Inspector;
+use crate::base::error::{Context, Result, fail};
 use crate::child::Helper;
 use crate::engine::Fingerprint;
-use crate::error::{Context, Result, fail};
-use crate::{bundle, settings};
+use crate::node::{bundle, settings};
 
 /// How long one look at one path may take.
-const LOOK_LIMIT: Duration = Duration::from_secs(10);
-const UNDO_LIMIT: Duration = Duration::from_secs(3);
+const LOOK_TIMEOUT: Duration = Duration::from_secs(10);
+const UNDO_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub const NO_WINDOW: &str = "containerd's own directories do not show when it created a container, \
     so a directory that it makes for a missing hostPath is not removed";
 
 /// What was found at each source that was checked. The engine mounts nothing else.
 pub type Checked = BTreeMap<PathBuf, Fingerprint>;
+
+enum Inspection {
+    Finished(Checked),
+    HungAt(PathBuf),
+}
 
 /// From the helper.
 #[derive(Serialize, Deserialize)]
@@ -49,11 +54,20 @@ enum Progress {
 pub fn check(id: &str, bundle: &Path, plan: &Plan, policy: &Policy) -> Result<Checked> {
     let pod = Pod(&plan.annotations);
     let annotated = pod.annotated()?;
-    let run = |work: &dyn Fn(&Inspector) -> Result<()>| {
-        inspect(id, bundle, pod, LOOK_LIMIT, work)?.or_else(|hung| {
-            let seconds = LOOK_LIMIT.as_secs();
-            fail!("hostPath {hung:?}: its filesystem did not answer within {seconds} s; repair that mount")
-        })
+    let run = |work: &dyn Fn(&Inspector) -> Result<()>| match inspect(
+        id,
+        bundle,
+        pod,
+        LOOK_TIMEOUT,
+        work,
+    )? {
+        Inspection::Finished(checked) => Ok(checked),
+        Inspection::HungAt(path) => {
+            let seconds = LOOK_TIMEOUT.as_secs();
+            fail!(
+                "hostPath {path:?}: its filesystem did not answer within {seconds} s; repair that mount"
+            )
+        }
     };
     if pod.is_sandbox() {
         let listing = Listing::of(id, pod, policy, annotated);
@@ -69,21 +83,22 @@ pub fn check(id: &str, bundle: &Path, plan: &Plan, policy: &Policy) -> Result<Ch
 }
 
 /// For a container that is refused, for whatever reason. At the next attempt, what containerd has
-/// made for it could pass for the host's own. This blocks, for about [`UNDO_LIMIT`] at most.
+/// made for it could pass for the host's own. This blocks, for about [`UNDO_TIMEOUT`] at most.
 pub fn undo(id: &str, bundle: &Path, config_path: Option<&Path>) -> Result<()> {
-    let sketch = bundle::read_sketch(bundle).unwrap_or_default();
-    let pod = Pod(&sketch.annotations);
-    let sources = sketch.mounts.iter().map(|mount| mount.source.as_path());
+    let outline = bundle::read_outline(bundle).unwrap_or_default();
+    let pod = Pod(&outline.annotations);
+    let sources = outline.mounts.iter().map(|mount| mount.source.as_path());
     let mut sources = host_paths(pod, sources.filter(|path| path.is_absolute()));
     if !pod.is_member() || settings::read(config_path).is_ok_and(|it| !it.hostpath.undoes()) {
         return Ok(());
     }
     // A mount that hangs must not keep the others from being undone.
-    let deadline = Instant::now() + UNDO_LIMIT;
+    let deadline = Instant::now() + UNDO_TIMEOUT;
     while !sources.is_empty() && Instant::now() < deadline {
-        match inspect(id, bundle, pod, UNDO_LIMIT / 3, &|inspector| inspector.undo_all(&sources))? {
-            Ok(_) => return Ok(()),
-            Err(hung) => {
+        match inspect(id, bundle, pod, UNDO_TIMEOUT / 3, &|inspector| inspector.undo_all(&sources))?
+        {
+            Inspection::Finished(_) => return Ok(()),
+            Inspection::HungAt(hung) => {
                 log::warn!(
                     "{id}: hostPath {hung:?} does not answer, so a directory made there may stay"
                 );
@@ -100,32 +115,32 @@ pub fn undo(id: &str, bundle: &Path, config_path: Option<&Path>) -> Result<()> {
 /// The same for the shim, which must not block.
 pub async fn undo_in_helper(id: &str, bundle: &Path, config_path: Option<&Path>) {
     let helper = || Helper::new(c"shim:undo").call(|| undo(id, bundle, config_path));
-    let undone = crate::child::persist(async || helper()?.answer::<()>(2 * UNDO_LIMIT).await);
+    let undone = crate::child::persist(async || helper()?.answer::<()>(2 * UNDO_TIMEOUT).await);
     undone.await.or_warn(format_args!("{id}: undo what containerd made"));
 }
 
-/// Runs `work` in a helper. The inner error is the path at which a look has taken over `limit`.
+/// Runs `work` in a helper. Each look at a path may take `max_wait`.
 fn inspect(
     id: &str,
     bundle: &Path,
     pod: Pod,
-    limit: Duration,
+    max_wait: Duration,
     work: &dyn Fn(&Inspector) -> Result<()>,
-) -> Result<std::result::Result<Checked, PathBuf>> {
+) -> Result<Inspection> {
     let helper = Helper::new(c"shim:hostpath").spawn(|_, parent| {
         work(&Inspector::new(id, bundle, pod, parent))?;
         parent.send(&Progress::Finished, &[])
     });
     let helper = helper.context("fork")?;
     let (mut checked, mut current) = (Checked::new(), PathBuf::new());
-    while helper.has_message_within(limit)? {
+    while helper.has_message_within(max_wait)? {
         match helper.channel.expect()?.0 {
             Progress::LookingAt(path) => current = path,
             Progress::Accepted(path, found) => drop(checked.insert(path, found)),
-            Progress::Finished => return Ok(Ok(checked)),
+            Progress::Finished => return Ok(Inspection::Finished(checked)),
         }
     }
-    Ok(Err(current))
+    Ok(Inspection::HungAt(current))
 }
 
 /// Deepest first, so that a made directory is empty again by the time that it is looked at.

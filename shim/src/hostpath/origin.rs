@@ -15,9 +15,9 @@ use runtime_spec::hostpath::{Found, Origin};
 
 use super::cri::{Cri, inode};
 use super::seen::{self, Seen};
-use crate::bundle;
-use crate::error::Tolerate;
-use crate::files::{self, through};
+use crate::base::error::Tolerate;
+use crate::linux::files::{self, through};
+use crate::node::bundle;
 use crate::sys::security::has_default_acl;
 
 /// A tree with more directories is no work of containerd's.
@@ -229,7 +229,8 @@ impl<'a> Tracer<'a> {
     fn read_neighbours(&self) -> Vec<Neighbour> {
         let read = |bundle: PathBuf| {
             let id = bundle.file_name().filter(|id| *id != self.id)?.to_owned();
-            let sources = bundle::read_sketch(&bundle).ok()?.mounts.into_iter().map(|it| it.source);
+            let sources =
+                bundle::read_outline(&bundle).ok()?.mounts.into_iter().map(|it| it.source);
             let written = |file| bundle.join(file).metadata().ok()?.modified().ok();
             Some(Neighbour {
                 began: written("config.json"),

@@ -8,7 +8,7 @@ use runtime_spec::hostpath::birth::Inode;
 use runtime_spec::hostpath::{Found, Volume};
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Context, Result, unless_gone};
+use crate::base::error::{Context, Result, unless_gone};
 
 const FILE: &str = "hostpaths.json";
 

@@ -12,10 +12,10 @@ use runtime_spec::hostpath::{Pod, Policy, Type, Volume};
 use serde::de::DeserializeOwned;
 
 use super::symlinks;
-use crate::error::{Context, Error, Result, fail};
-use crate::files;
+use crate::base::error::{Context, Error, Result, fail};
+use crate::linux::files;
 
-pub const TIME_LIMIT: Duration = Duration::from_secs(5);
+pub const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// kubeadm's, and Talos's. Asking a running kubelet is no option: any pod can call itself that.
 const KUBELET_CONFIGS: [&str; 2] = ["/var/lib/kubelet/config.yaml", "/etc/kubernetes/kubelet.yaml"];

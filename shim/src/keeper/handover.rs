@@ -4,16 +4,19 @@ use std::convert::Infallible;
 use std::ffi::CString;
 use std::fmt;
 use std::os::fd::RawFd;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixListener;
+use std::path::Path;
 
 use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::unistd::{self, Pid};
 use serde::{Deserialize, Serialize};
 
 use super::link::Link;
+use crate::base::error::{Context, Result};
 use crate::child::file_limit;
-use crate::error::{Context, Result};
-use crate::identity::Identity;
+use crate::linux::files::through;
+use crate::linux::identity::Identity;
 use crate::saved;
 use crate::sys::table::{self, Fixed};
 
@@ -82,7 +85,7 @@ impl Handover {
 
     pub(super) fn go_back_to(&self, binary: RawFd) -> Result<Infallible> {
         let (cause, fallback) = (Cause::UpgradeFailed, None);
-        Self { cause, fallback, unsteady_starts: 0, ..self.clone() }.execute(&path_of(binary))
+        Self { cause, fallback, unsteady_starts: 0, ..self.clone() }.execute(&through(&binary))
     }
 
     pub(super) fn fixed(&self) -> [Fixed; 4] {
@@ -91,10 +94,11 @@ impl Handover {
     }
 
     /// Makes this process a keeper that runs `binary`, with the same pid, children and descriptors.
-    pub(super) fn execute(&self, binary: &str) -> Result<Infallible> {
+    pub(super) fn execute(&self, binary: &Path) -> Result<Infallible> {
         let own = ["-handover".to_owned(), serde_json::to_string(self)?];
         let args = self.args.iter().chain(&own).map(|arg| CString::new(arg.as_str()));
-        let (binary, args) = (CString::new(binary)?, args.collect::<Result<Vec<_>, _>>()?);
+        let (binary, args) =
+            (CString::new(binary.as_os_str().as_bytes())?, args.collect::<Result<Vec<_>, _>>()?);
         // Until the keeper has started, a signal would find no handler.
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
         let Err(errno) = table::keep_across_exec(true).and_then(|()| unistd::execv(&binary, &args));
@@ -102,10 +106,6 @@ impl Handover {
         mask.thread_set_mask()?;
         Err(errno).context("execute the shim's binary")
     }
-}
-
-pub(super) fn path_of(fd: RawFd) -> String {
-    format!("/proc/self/fd/{fd}")
 }
 
 impl fmt::Display for Cause {

@@ -7,8 +7,8 @@ use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::error::Result;
-use crate::identity::Identity;
+use crate::base::error::Result;
+use crate::linux::identity::Identity;
 use crate::sys::table::Fixed;
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]

@@ -14,17 +14,18 @@ use nix::sys::prctl;
 use nix::sys::signal::{SIGABRT, SIGALRM, SIGBUS, SIGKILL, SIGSEGV, SigSet, Signal, kill, killpg};
 use nix::unistd::{Pid, alarm, getsid};
 
-use self::handover::path_of;
 pub use self::handover::{Cause, Handover};
 use self::link::Note;
 pub use self::link::{Ended, Link};
 pub use self::post::Post;
-use crate::error::{Context, Result, fail};
-use crate::sys::{pidfd, process};
-use crate::{child, crash, names};
+use crate::base::error::{Context, Result, fail};
+use crate::base::{crash, names};
+use crate::child;
+use crate::linux::files::through;
+use crate::sys::{fork, pidfd};
 
 /// How long a new binary has to take over.
-const UPGRADE_LIMIT: Duration = Duration::from_secs(5);
+const UPGRADE_TIMEOUT: Duration = Duration::from_secs(5);
 /// So many servers in a row start at once, and later ones after a pause.
 const QUICK_STARTS: u32 = 8;
 /// After so many, of which none became steady, the shim ends. That takes 10 s.
@@ -66,7 +67,9 @@ pub fn run(handover: Handover, serve: &dyn Fn(&'static Post) -> Result<()>) -> R
 /// A stray signal must not end a shim's process. Those of a crash keep their effect.
 pub fn harmless_signals() -> SigSet {
     let mut signals = SigSet::all();
-    [SIGABRT, SIGSEGV, SIGBUS].into_iter().for_each(|signal| signals.remove(signal));
+    for signal in [SIGABRT, SIGSEGV, SIGBUS] {
+        signals.remove(signal);
+    }
     signals
 }
 
@@ -88,7 +91,7 @@ impl Keeper {
         };
         // A shortage of processes passes, and the containers run on meanwhile.
         loop {
-            match process::fork_sharing_descriptors(&body) {
+            match fork::fork_sharing_descriptors(&body) {
                 Ok(server) => return Ok(server),
                 Err(_) => sleep(PAUSE),
             }
@@ -112,7 +115,7 @@ impl Keeper {
                 return Ok(status);
             }
             let is_on_trial = self.handover.fallback.is_some();
-            if is_on_trial && started.elapsed() > UPGRADE_LIMIT {
+            if is_on_trial && started.elapsed() > UPGRADE_TIMEOUT {
                 has_hung = kill(server, SIGKILL).is_ok();
             }
             if !self.report_exits(Some(server)) || is_on_trial {
@@ -150,7 +153,7 @@ impl Keeper {
                     let handover = self.handover.clone();
                     let handover =
                         Handover { cause: Cause::Upgrade, predecessor, fallback, ..handover };
-                    handover.execute(&path_of(next)).or_warn("upgrade");
+                    handover.execute(&through(&next)).or_warn("upgrade");
                     // Its successor tells the caller.
                     let _ = kill(server, SIGKILL);
                 }

@@ -11,16 +11,16 @@ use nix::sys::prctl;
 use nix::sys::signal::{SIGCONT, SIGKILL, Signal, kill};
 use nix::unistd::{Pid, getppid};
 
-use super::UPGRADE_LIMIT;
+use super::UPGRADE_TIMEOUT;
 use super::handover::{Cause, Handover};
 use super::link::Note;
+use crate::base::error::{Context, Result, fail};
+use crate::base::{crash, names};
 use crate::child::{self, readable_within};
-use crate::error::{Context, Result, fail};
-use crate::identity::{Identity, OWN_BINARY};
+use crate::linux::identity::{Identity, OWN_BINARY};
 use crate::saved::{self, strays};
-use crate::sys::process::Forked;
+use crate::sys::fork::Forked;
 use crate::sys::table;
-use crate::{crash, names};
 
 /// Tells the keeper that a note cannot wait.
 pub(super) const DOORBELL: Signal = Signal::SIGUSR2;
@@ -51,7 +51,7 @@ impl Post {
         crash::point("server-forked");
         if let Some(old) = handover.predecessor.map(Identity::open).transpose()?.flatten() {
             let _ = old.signal(libc::SIGKILL);
-            readable_within(old.as_fd(), UPGRADE_LIMIT)?;
+            readable_within(old.as_fd(), UPGRADE_TIMEOUT)?;
             crash::point("upgrade-relieved");
         }
         strays::inherit(forked.inherit(&handover.fixed())?);
@@ -95,7 +95,7 @@ impl Post {
             return handover.go_back_to(binary);
         }
         handover.recover(Cause::KeeperDied);
-        handover.execute(OWN_BINARY)
+        handover.execute(OWN_BINARY.as_ref())
     }
 
     /// Has the keeper execute `next`, whose first server kills this one. It blocks, as the state
@@ -112,7 +112,7 @@ impl Post {
         let group = || self.handover.shim.group().unwrap_or_default().into_iter();
         let others = || group().chain(group()).filter(|it| *it != server);
         let start = Instant::now();
-        while start.elapsed() < 2 * UPGRADE_LIMIT && (self.has_keeper() || others().count() > 0) {
+        while start.elapsed() < 2 * UPGRADE_TIMEOUT && (self.has_keeper() || others().count() > 0) {
             sleep(Duration::from_millis(5));
         }
         while let Some(other) = others().next() {

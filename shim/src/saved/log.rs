@@ -16,7 +16,7 @@ use nix::unistd;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::error::{Context, Result, fail};
+use crate::base::error::{Context, Result, fail};
 use crate::sys::table::Fixed;
 
 /// Raise it with any change that an earlier release would misread. A release reads every earlier
@@ -107,7 +107,7 @@ impl Log {
         let (file, line) = (new_log()?, line(all)?);
         let head = file.metadata()?.len();
         file.write_all_at(&line, head)?;
-        crate::crash::point("state-rewritten");
+        crate::base::crash::point("state-rewritten");
         self.file.replace(&file)?;
         self.length = head + line.len() as u64;
         self.first_length = self.length;

@@ -18,8 +18,8 @@ use serde_json::value::{RawValue, to_raw_value};
 pub use self::kept::Kept;
 pub use self::log::{Key, memory_file, new_log};
 use self::store::{Encode, STORE, Slot};
-pub use self::store::{ROOT, commit, examine, forget_unclaimed, open, or_make_way};
-use crate::error::{Context, Result};
+pub use self::store::{ROOT, commit, examine, forget_unclaimed, open, or_abort};
+use crate::base::error::{Context, Result};
 
 /// Its fields are a part of the saved state's format.
 pub trait Savable: Serialize + DeserializeOwned + 'static {

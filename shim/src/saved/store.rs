@@ -9,7 +9,7 @@ use std::rc::Weak;
 use serde_json::value::RawValue;
 
 use super::log::{self, Commit, Entry, Key, Log};
-use crate::error::{Context, Result};
+use crate::base::error::{Context, Result};
 use crate::sys::table::Fixed;
 
 /// The owner of the values that have no other.
@@ -74,14 +74,14 @@ pub fn forget_unclaimed() {
 /// new server has to know of, and where the values agree with each other.
 pub fn commit() {
     let closing = STORE.with_borrow_mut(|store| {
-        or_make_way(store.write().context("save the state"));
+        or_abort(store.write().context("save the state"));
         std::mem::take(&mut store.closing)
     });
     drop(closing);
 }
 
 /// A server that cannot save has to make way for one that starts from what was saved.
-pub fn or_make_way<T>(result: Result<T>) -> T {
+pub fn or_abort<T>(result: Result<T>) -> T {
     result.unwrap_or_else(|error| {
         ::log::error!("{error}");
         std::process::abort()

@@ -10,8 +10,8 @@ use std::os::fd::{AsFd, OwnedFd, RawFd};
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::Pid;
 
-use crate::error::{Result, fail};
-use crate::names;
+use crate::base::error::{Result, fail};
+use crate::base::names;
 use crate::sys::pidfd::Pidfd;
 
 #[derive(Default)]
@@ -66,7 +66,9 @@ pub fn kill_helpers() -> Vec<Pidfd> {
                 killed.push(Pidfd::from_parts(pid, fd));
             }
         }
-        killed.iter().for_each(Pidfd::kill_group);
+        for helper in &killed {
+            helper.kill_group();
+        }
         killed
     })
 }

@@ -8,12 +8,13 @@ use protobuf::Message;
 
 use super::options::Options;
 use super::{Shim, any, metrics, pid_number};
+use crate::base::error::{Context, Error, Kind, Result};
+use crate::base::names;
 use crate::engine::snapshot::SnapshotMount;
-use crate::error::{Context, Error, Kind, Result};
 use crate::stdio::Targets;
 use crate::task::caller::Caller;
 use crate::task::state::Status;
-use crate::{hostpath, names, task};
+use crate::{hostpath, task};
 
 macro_rules! methods {
     ($($name:literal => $handler:ident,)*) => {
@@ -206,7 +207,7 @@ async fn update(shim: &Shim, request: api::UpdateTaskRequest, _: &Caller) -> Res
 }
 
 async fn stats(shim: &Shim, request: api::StatsRequest, _: &Caller) -> Result<api::StatsResponse> {
-    crate::crash::point("stats-asked");
+    crate::base::crash::point("stats-asked");
     let stats = metrics::collect(&shim.host.task(&request.id)?.record.cgroup)?;
     Ok(api::StatsResponse { stats: Some(stats).into(), ..Default::default() })
 }
@@ -234,7 +235,7 @@ async fn connect(
     request: api::ConnectRequest,
     _: &Caller,
 ) -> Result<api::ConnectResponse> {
-    crate::crash::point("pid-asked");
+    crate::base::crash::point("pid-asked");
     Ok(api::ConnectResponse {
         shim_pid: std::process::id(),
         task_pid: pid_number(shim.host.task(&request.id).ok().and_then(|task| task.init.pid())),

@@ -14,10 +14,11 @@ use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
 
 use super::journal::{Frame, Journal};
-use crate::error::{Context, Result};
-use crate::saved::{or_make_way, strays};
+use crate::base::crash;
+use crate::base::error::{Context, Result};
+use crate::saved::{or_abort, strays};
+use crate::sys;
 use crate::sys::table::Fixed;
-use crate::{crash, sys};
 
 /// A client that leaves more than this unread gets to make no further calls.
 const BACKLOG: u64 = 1 << 20;
@@ -77,11 +78,11 @@ impl Connection {
     }
 
     pub fn take_frames(&self) -> Vec<Frame> {
-        or_make_way(self.journal.take_frames().context("take calls from the journal"))
+        or_abort(self.journal.take_frames().context("take calls from the journal"))
     }
 
     pub fn queue(&self, stream: u32, body: &[u8]) {
-        or_make_way(self.journal.queue(stream, body).context("put an answer in the journal"));
+        or_abort(self.journal.queue(stream, body).context("put an answer in the journal"));
     }
 
     /// Commits, and sends what is queued: now if it can, or else later.

@@ -12,12 +12,13 @@ use tokio::net::UnixStream;
 use ttrpc::asynchronous::Client;
 
 use super::any;
-use crate::error::{Context, Result};
+use crate::base::crash;
+use crate::base::error::{Context, Result};
+use crate::saved;
 use crate::task::events::{Entry, Event};
 use crate::task::shared::Shared;
-use crate::{crash, saved};
 
-const CALL_LIMIT: Duration = Duration::from_secs(5);
+const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) async fn run(shared: Rc<Shared>, address: Option<PathBuf>) {
     let mut client = None;
@@ -50,7 +51,7 @@ async fn forward(kept: &mut Option<Client>, address: &Path, payload: Vec<u8>) ->
     let request = ttrpc::Request {
         service: "containerd.services.events.ttrpc.v1.Events".to_owned(),
         method: "Forward".to_owned(),
-        timeout_nano: CALL_LIMIT.as_nanos() as i64,
+        timeout_nano: CALL_TIMEOUT.as_nanos() as i64,
         payload,
         ..Default::default()
     };

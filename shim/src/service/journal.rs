@@ -26,20 +26,20 @@ use nix::unistd;
 use serde::{Deserialize, Serialize};
 use ttrpc::proto::{MESSAGE_HEADER_LENGTH, MESSAGE_LENGTH_MAX, MessageHeader};
 
-use crate::crash;
-use crate::error::{Result, fail};
+use crate::base::crash;
+use crate::base::error::{Result, fail};
 use crate::saved::{self, Kept, Key, ROOT, Savable, Saved, memory_file};
 
 const FORMAT: u32 = 1;
 /// A box that is spent and longer than this is replaced. It cannot be reused, as the socket may
 /// still refer to its pages.
-const SPENT_LIMIT: u64 = 3 << 10;
+const MAX_SPENT_BYTES: u64 = 3 << 10;
 const CHUNK: usize = 64 << 10;
 
-pub(super) struct Journal(Saved<Books>);
+pub(super) struct Journal(Saved<JournalState>);
 
 #[derive(Serialize, Deserialize)]
-struct Books {
+struct JournalState {
     format: u32,
     socket: Rc<Kept>,
     pipe: (Kept, Kept),
@@ -50,7 +50,7 @@ struct Books {
     queued: u64,
 }
 
-impl Savable for Books {
+impl Savable for JournalState {
     const KIND: &str = "journal";
 }
 
@@ -64,7 +64,7 @@ impl Journal {
     /// `socket` must not block.
     pub fn new(socket: impl AsFd) -> Result<Self> {
         let (read, write) = unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
-        let books = Books {
+        let state = JournalState {
             format: FORMAT,
             socket: Kept::new(socket.as_fd().try_clone_to_owned()?).into(),
             pipe: (Kept::new(read), Kept::new(write)),
@@ -73,14 +73,14 @@ impl Journal {
             outbox: Kept::new(memory_file(c"outbox")?),
             queued: 0,
         };
-        let journal = Self(Saved::new(ROOT, books));
+        let journal = Self(Saved::new(ROOT, state));
         // The next server must know where the first byte has gone.
         saved::commit();
         Ok(journal)
     }
 
     pub fn restore_all() -> Result<Vec<Self>> {
-        let all = Saved::<Books>::restore_all(ROOT)?;
+        let all = Saved::<JournalState>::restore_all(ROOT)?;
         if let Some(format) = all.iter().map(|it| it.get().format).find(|it| *it != FORMAT) {
             fail!("the journal has format {format}, and this version reads only {FORMAT}");
         }
@@ -101,12 +101,12 @@ impl Journal {
 
     /// Moves what has arrived out of the socket. Returns false at its end.
     pub fn receive(&self) -> io::Result<bool> {
-        let (books, flags) = (self.0.get(), SpliceFFlags::SPLICE_F_NONBLOCK);
-        let count = splice(&books.socket, None, &books.pipe.1, None, CHUNK, flags)?;
+        let (state, flags) = (self.0.get(), SpliceFFlags::SPLICE_F_NONBLOCK);
+        let count = splice(&state.socket, None, &state.pipe.1, None, CHUNK, flags)?;
         crash::point("journal-received");
         // Short of memory, `splice` too may move nothing.
         let peek = MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT;
-        Ok(count > 0 || recv(books.socket.as_raw_fd(), &mut [0], peek)? > 0)
+        Ok(count > 0 || recv(state.socket.as_raw_fd(), &mut [0], peek)? > 0)
     }
 
     /// Every whole frame that has been received. The caller must have answered or saved each by the
@@ -117,7 +117,7 @@ impl Journal {
         let mut frames = Vec::new();
         while let Some(frame) = self.frame_within(length)? {
             let size = MESSAGE_HEADER_LENGTH as u64 + u64::from(frame.header.length);
-            self.0.update(|books| books.taken += size);
+            self.0.update(|state| state.taken += size);
             frames.push(frame);
         }
         Ok(frames)
@@ -125,18 +125,18 @@ impl Journal {
 
     /// It is sent after the next commit, or is forgotten with all else.
     pub fn queue(&self, stream: u32, body: &[u8]) -> Result<()> {
-        if self.0.get().queued > SPENT_LIMIT
+        if self.0.get().queued > MAX_SPENT_BYTES
             && self.unsent()? == 0
             && let Ok(fresh) = memory_file(c"outbox")
         {
-            self.0.update(|books| (books.outbox, books.queued) = (Kept::new(fresh), 0));
+            self.0.update(|state| (state.outbox, state.queued) = (Kept::new(fresh), 0));
             crash::point("journal-outbox-replaced");
         }
         let mut frame = Vec::from(MessageHeader::new_response(stream, body.len() as u32));
         frame.extend(body);
-        self.0.update(|books| {
-            books.outbox.write_all_at(&frame, books.queued)?;
-            books.queued += frame.len() as u64;
+        self.0.update(|state| {
+            state.outbox.write_all_at(&frame, state.queued)?;
+            state.queued += frame.len() as u64;
             Ok(())
         })
     }
@@ -147,37 +147,37 @@ impl Journal {
         saved::commit();
         crash::point("journal-committed");
         while let unsent @ 1.. = self.unsent()? {
-            let books = self.0.get();
-            sendfile(&books.socket, &books.outbox, None, unsent as usize)?;
+            let state = self.0.get();
+            sendfile(&state.socket, &state.outbox, None, unsent as usize)?;
             crash::point("journal-sent");
         }
         Ok(())
     }
 
     pub fn unsent(&self) -> io::Result<u64> {
-        let books = self.0.get();
-        Ok(books.queued.saturating_sub((&*books.outbox).stream_position()?))
+        let state = self.0.get();
+        Ok(state.queued.saturating_sub((&*state.outbox).stream_position()?))
     }
 
     /// Empties the pipe. Returns the inbox's length.
     fn fill_inbox(&self) -> Result<u64> {
         let mut length = self.0.get().inbox.metadata()?.len();
-        if (SPENT_LIMIT..=self.0.get().taken).contains(&length)
+        if (MAX_SPENT_BYTES..=self.0.get().taken).contains(&length)
             && let Ok(fresh) = memory_file(c"inbox")
         {
-            self.0.update(|books| {
-                (books.inbox, books.taken) = (Kept::new(fresh), books.taken - length)
+            self.0.update(|state| {
+                (state.inbox, state.taken) = (Kept::new(fresh), state.taken - length)
             });
             saved::commit();
             crash::point("journal-inbox-replaced");
             length = 0;
         }
-        let (books, flags) = (self.0.get(), SpliceFFlags::SPLICE_F_NONBLOCK);
+        let (state, flags) = (self.0.get(), SpliceFFlags::SPLICE_F_NONBLOCK);
         loop {
             match splice(
-                &books.pipe.0,
+                &state.pipe.0,
                 None,
-                &books.inbox,
+                &state.inbox,
                 Some(&mut (length as i64)),
                 CHUNK,
                 flags,
@@ -189,12 +189,12 @@ impl Journal {
     }
 
     fn frame_within(&self, length: u64) -> Result<Option<Frame>> {
-        let (books, mut header) = (self.0.get(), [0; MESSAGE_HEADER_LENGTH]);
-        let start = books.taken + MESSAGE_HEADER_LENGTH as u64;
+        let (state, mut header) = (self.0.get(), [0; MESSAGE_HEADER_LENGTH]);
+        let start = state.taken + MESSAGE_HEADER_LENGTH as u64;
         if start > length {
             return Ok(None);
         }
-        books.inbox.read_exact_at(&mut header, books.taken)?;
+        state.inbox.read_exact_at(&mut header, state.taken)?;
         let header = MessageHeader::from(header);
         if header.length as usize > MESSAGE_LENGTH_MAX {
             return Ok(Some(Frame { header, body: None }));
@@ -203,7 +203,7 @@ impl Journal {
             return Ok(None);
         }
         let mut body = vec![0; header.length as usize];
-        books.inbox.read_exact_at(&mut body, start)?;
+        state.inbox.read_exact_at(&mut body, start)?;
         Ok(Some(Frame { header, body: Some(body) }))
     }
 }

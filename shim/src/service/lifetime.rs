@@ -8,9 +8,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use crate::error::Result;
+use crate::base::error::Result;
+use crate::node::socket::Socket;
 use crate::saved::{self, ROOT, Savable, Saved};
-use crate::socket::Socket;
 use crate::sys::table::Fixed;
 use crate::task::host::Host;
 
@@ -25,7 +25,7 @@ pub(super) struct Lifetime {
 #[derive(Serialize, Deserialize)]
 struct History {
     socket: Socket,
-    signs: Signs,
+    milestones: Milestones,
 }
 
 impl Savable for History {
@@ -33,7 +33,7 @@ impl Savable for History {
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-struct Signs {
+struct Milestones {
     had_client: bool,
     had_task: bool,
     asked_to_shut_down: bool,
@@ -42,11 +42,13 @@ struct Signs {
 
 impl Lifetime {
     pub fn restore(listener: Fixed) -> Result<Self> {
-        let first = || -> Result<_> {
-            let socket = Socket::of(&listener.as_fd().try_clone_to_owned()?.into())?;
-            Ok(Saved::new(ROOT, History { socket, signs: Signs::default() }))
+        let saved = match Saved::restore(ROOT)? {
+            Some(saved) => saved,
+            None => {
+                let socket = Socket::of(&listener.as_fd().try_clone_to_owned()?.into())?;
+                Saved::new(ROOT, History { socket, milestones: Milestones::default() })
+            }
         };
-        let saved = Saved::restore(ROOT)?.map_or_else(first, Ok)?;
         Ok(Self { saved, clients: 0.into(), changes: watch::Sender::new(()) })
     }
 
@@ -59,7 +61,7 @@ impl Lifetime {
     }
 
     pub fn client_was_admitted(&self) {
-        self.note(|signs| signs.had_client = true);
+        self.note(|milestones| milestones.had_client = true);
     }
 
     pub fn client_left(&self) {
@@ -68,7 +70,7 @@ impl Lifetime {
     }
 
     pub fn ask_to_terminate(&self) {
-        self.note(|signs| signs.asked_to_terminate = true);
+        self.note(|milestones| milestones.asked_to_terminate = true);
     }
 
     /// containerd runs `delete` and publishes its own events as soon as this is answered.
@@ -79,36 +81,36 @@ impl Lifetime {
         if host.is_empty() {
             self.saved.get().socket.remove();
         }
-        self.note(|signs| signs.asked_to_shut_down = true);
+        self.note(|milestones| milestones.asked_to_shut_down = true);
     }
 
     pub async fn until_unwanted(&self, host: &Host) {
         let (mut changes, mut tasks, mut looks) = (self.changes.subscribe(), host.changes(), 0);
         loop {
             changes.mark_unchanged();
-            let (signs, is_alone) = (self.saved.get().signs, self.clients.get() == 0);
-            if signs.asked_to_terminate && is_alone && !host.has_live_process() {
+            let (milestones, is_alone) = (self.saved.get().milestones, self.clients.get() == 0);
+            if milestones.asked_to_terminate && is_alone && !host.has_live_process() {
                 break;
             }
-            let patience = match host.is_empty() {
+            let max_wait = match host.is_empty() {
                 // containerd may come back without some of our tasks.
                 false if is_alone => Some(2 * SECOND),
                 // It may have had one killed. One that it keeps should cost next to nothing.
                 false => host.has_stopped_task().then(|| SECOND * (2 << looks.min(8))),
-                true if is_alone && signs.had_client => break,
-                true if signs.asked_to_shut_down => Some(SECOND),
+                true if is_alone && milestones.had_client => break,
+                true if milestones.asked_to_shut_down => Some(SECOND),
                 // The Shutdown never came, or the client.
-                true if signs.had_task || is_alone => Some(5 * SECOND),
+                true if milestones.had_task || is_alone => Some(5 * SECOND),
                 // The Create never came.
                 true => Some(60 * SECOND),
             };
             tokio::select! {
                 _ = changes.changed() => {}
                 _ = tasks.changed() => {
-                    self.note(|signs| signs.had_task = true);
+                    self.note(|milestones| milestones.had_task = true);
                     looks = 0;
                 }
-                () = tokio::time::sleep(patience.unwrap_or_default()), if patience.is_some() => {
+                () = tokio::time::sleep(max_wait.unwrap_or_default()), if max_wait.is_some() => {
                     if host.is_empty() {
                         break;
                     }
@@ -121,8 +123,8 @@ impl Lifetime {
         self.saved.get().socket.remove();
     }
 
-    fn note(&self, change: impl FnOnce(&mut Signs)) {
-        self.saved.update(|history| change(&mut history.signs));
+    fn note(&self, change: impl FnOnce(&mut Milestones)) {
+        self.saved.update(|history| change(&mut history.milestones));
         self.changes.send_replace(());
     }
 }

@@ -33,14 +33,15 @@ use self::connections::{Connection, Listener};
 use self::journal::Journal;
 use self::lifetime::Lifetime;
 use self::router::Call;
+use crate::base::counters::Counter;
+use crate::base::crash;
+use crate::base::error::{Context, Result};
 use crate::child::file_limit;
-use crate::counters::Counter;
-use crate::error::{Context, Result};
 use crate::keeper::{Cause, Handover, Post};
 use crate::saved::{self, ROOT, Saved, strays};
+use crate::sys;
 use crate::task::host::Host;
 use crate::task::shared::Shared;
-use crate::{crash, sys};
 
 /// A server that has lasted this long, or has answered a call, has got through its resuming.
 const STEADY_AFTER: Duration = Duration::from_millis(10);
@@ -48,7 +49,7 @@ const STEADY_AFTER: Duration = Duration::from_millis(10);
 const TRUSTED_AFTER: Duration = Duration::from_secs(2);
 
 /// What containerd has started the shim with.
-pub struct Mandate {
+pub struct Invocation {
     pub namespace: String,
     pub id: String,
     pub events_address: Option<PathBuf>,
@@ -71,30 +72,30 @@ struct Restored {
 }
 
 /// Serves until nobody wants this shim any more.
-pub fn run(post: &'static Post, mandate: &Mandate) -> Result<()> {
+pub fn run(post: &'static Post, invocation: &Invocation) -> Result<()> {
     saved::open(post.handover.state)?;
     let runtime = Builder::new_current_thread()
         .enable_all()
         .max_io_events_per_tick(64)
         .on_thread_park(saved::commit)
         .build_local(LocalOptions::default())?;
-    let result = runtime.block_on(serve(post, mandate));
+    let result = runtime.block_on(serve(post, invocation));
     // Dropping it would kill the helpers that its tasks hold, loggers among them.
     std::mem::forget(runtime);
     result
 }
 
 /// Whether this binary could resume from the saved state on its standard input.
-pub fn examine(handover: &Handover, mandate: &Mandate) -> Result<()> {
+pub fn examine(handover: &Handover, invocation: &Invocation) -> Result<()> {
     // Each saved descriptor gets a stand-in.
     file_limit::raise(file_limit::current()?)?;
     saved::examine(io::stdin())?;
     // Its pids are a running shim's.
-    Restored::read(handover, mandate).map(std::mem::forget)
+    Restored::read(handover, invocation).map(std::mem::forget)
 }
 
 impl Restored {
-    fn read(handover: &Handover, Mandate { namespace, id, .. }: &Mandate) -> Result<Self> {
+    fn read(handover: &Handover, Invocation { namespace, id, .. }: &Invocation) -> Result<Self> {
         let lifetime = Lifetime::restore(handover.listener)?;
         let shared = Shared::restore(namespace.clone(), id.clone(), lifetime.socket(), handover)?;
         Ok(Self {
@@ -106,9 +107,10 @@ impl Restored {
     }
 }
 
-async fn serve(post: &'static Post, mandate: &Mandate) -> Result<()> {
+async fn serve(post: &'static Post, invocation: &Invocation) -> Result<()> {
     let listener = Listener::new(post.handover.listener)?;
-    let Restored { host, lifetime, connections, calls } = Restored::read(&post.handover, mandate)?;
+    let Restored { host, lifetime, connections, calls } =
+        Restored::read(&post.handover, invocation)?;
     saved::forget_unclaimed();
     saved::commit();
     crash::point("server-restored");
@@ -126,10 +128,14 @@ async fn serve(post: &'static Post, mandate: &Mandate) -> Result<()> {
         Counter::Recoveries.add(1);
     }
 
-    connections.into_iter().for_each(|connection| shim.attend(async { Some(connection) }));
-    newcomers.into_iter().for_each(|client| shim.attend(Connection::admit(client)));
+    for connection in connections {
+        shim.attend(async { Some(connection) });
+    }
+    for client in newcomers {
+        shim.attend(Connection::admit(client));
+    }
     spawn_local(shim.clone().accept(listener));
-    spawn_local(forwarder::run(host.shared.clone(), mandate.events_address.clone()));
+    spawn_local(forwarder::run(host.shared.clone(), invocation.events_address.clone()));
     let probation = if post.is_on_trial() { TRUSTED_AFTER } else { STEADY_AFTER };
     spawn_local(sleep(probation).map(|()| post.report_steady()));
     tokio::select! {

@@ -8,8 +8,8 @@ use protobuf::well_known_types::empty::Empty;
 use protobuf::{Message, UnknownValueRef};
 use toml::{Table, Value};
 
+use crate::base::error::{Error, Kind, Result};
 use crate::engine;
-use crate::error::{Error, Kind, Result};
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Options {

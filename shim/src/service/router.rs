@@ -20,7 +20,7 @@ use ttrpc::{Code, Request, Response, Status, get_status};
 use super::connections::Connection;
 use super::journal::Frame;
 use super::{Shim, calls, upgrade};
-use crate::error::{Error, Kind, Result};
+use crate::base::error::{Error, Kind, Result};
 use crate::keeper::Cause;
 use crate::saved::{self, Key, ROOT, Savable, Saved};
 use crate::task::caller::{Caller, Deadline};

@@ -1,7 +1,7 @@
 //! The shim's one call of its own: move to another binary, if that can read the saved state.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -9,16 +9,18 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Shim;
+use crate::base::error::{Context, Result, fail};
+use crate::base::{crash, names};
 use crate::child::Helper;
-use crate::error::{Context, Result, fail};
-use crate::identity::{self, BinaryId};
 use crate::keeper::Handover;
+use crate::linux::files::through;
+use crate::linux::identity::{self, BinaryId};
+use crate::saved;
 use crate::task::caller::Caller;
-use crate::{crash, names, saved};
 
 /// The service and the method. Both messages are JSON, and every later version must understand them.
 pub const METHOD: (&str, &str) = ("io.containerd.rust.v2.Shim", "Upgrade");
-const TRIAL_LIMIT: Duration = Duration::from_secs(10);
+const TRIAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Serialize, Deserialize)]
 pub struct Order {
@@ -81,13 +83,13 @@ async fn try_out(binary: &Path, handover: &Handover) -> Result<(String, OwnedFd)
             .context(format_args!("version {version} cannot read this shim's state"))?;
         shim.send(&version, &[bound.as_fd()])
     });
-    let (version, mut files) = helper.context("fork")?.receive(TRIAL_LIMIT).await?;
+    let (version, mut files) = helper.context("fork")?.receive(TRIAL_TIMEOUT).await?;
     Ok((version, files.pop().ok_or(io::Error::from_raw_os_error(libc::EMFILE))?))
 }
 
 /// Returns the first line of its output.
 fn run(binary: BorrowedFd, args: &[&str], input: Stdio) -> Result<String> {
-    let mut command = Command::new(format!("/proc/self/fd/{}", binary.as_raw_fd()));
+    let mut command = Command::new(through(&binary));
     let output = command.args(args).stdin(input).output()?;
     let line = |bytes| String::from_utf8_lossy(bytes).lines().next().map(str::to_owned);
     if !output.status.success() {

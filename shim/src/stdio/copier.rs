@@ -14,10 +14,11 @@ use nix::sys::signal::{SIGCONT, SigSet};
 use serde::{Deserialize, Serialize};
 
 use super::lane::{Kind, Lane};
+use crate::base::error::{Context, Result};
+use crate::base::names;
 use crate::child::{self, Channel, Child, Helper};
-use crate::error::{Context, Result};
-use crate::names;
-use crate::sys::process::{self, Forked};
+use crate::sys::fork::Forked;
+use crate::sys::process;
 
 /// For passing on what it holds, once its shim has gone.
 const LAST_WORDS: Duration = Duration::from_secs(1);

@@ -16,12 +16,13 @@ use tokio::time::sleep;
 
 use super::copier::{self, Lanes, Order, Report};
 use super::lane::{self, Kind};
+use crate::base::crash;
+use crate::base::error::{Context, Error, Result};
 use crate::child::{Channel, readable_within};
-use crate::error::{Context, Error, Result};
-use crate::identity::BinaryId;
+use crate::linux::identity::BinaryId;
 use crate::saved::{self, Kept, Savable, Saved};
+use crate::sys;
 use crate::sys::pidfd::Pidfd;
-use crate::{crash, sys};
 
 const RETRY: Duration = Duration::from_millis(200);
 
@@ -115,7 +116,9 @@ impl Custody {
         let mut failures = 0;
         while let Err(error) = self.serve(&mut failures).await {
             let copier = self.held.update(|held| held.copier.take());
-            copier.iter().for_each(|copier| copier.process.kill_group());
+            if let Some(copier) = &copier {
+                copier.process.kill_group();
+            }
             if self.outcome.borrow().is_none() && !(error.is_helper_lost() && failures < 2) {
                 // No process has the pipes yet, so none is locked.
                 self.let_go();

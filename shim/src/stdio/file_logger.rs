@@ -16,12 +16,12 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::SigSet;
 use serde::{Deserialize, Serialize};
 
+use crate::base::error::{Context, Result};
+use crate::base::{crash, names};
 use crate::child::{self, Channel, Child, Helper};
-use crate::error::{Context, Result};
-use crate::files::through;
+use crate::linux::files::through;
 use crate::saved::{self, Kept};
 use crate::sys::pidfd::Pidfd;
-use crate::{crash, names};
 
 /// The stage begins with one more than the file's length before the batch, or with zero if the
 /// writing has not begun.
@@ -45,9 +45,9 @@ impl FileLog {
     }
 
     /// A logger that has opened the file, and waits for a message.
-    pub async fn open(&self, limit: Duration) -> Result<(Pidfd, Channel)> {
+    pub async fn open(&self, max_wait: Duration) -> Result<(Pidfd, Channel)> {
         let child = self.spawn()?;
-        let ((), mut handle) = child.receive(limit).await?;
+        let ((), mut handle) = child.receive(max_wait).await?;
         if self.file.borrow().is_none() {
             let handle = handle.pop().ok_or(nix::errno::Errno::EMFILE)?;
             self.file.replace(Some(Kept::new(handle)));

@@ -15,9 +15,9 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::unistd;
 use serde::{Deserialize, Serialize};
 
+use crate::base::error::{Context, Result};
 use crate::child::readable_within;
-use crate::error::{Context, Result};
-use crate::files::through;
+use crate::linux::files::through;
 use crate::saved::Kept;
 use crate::sys;
 
@@ -153,7 +153,11 @@ impl Lane {
             wait(self.from.as_fd(), PollFlags::POLLIN, None)?;
             match transfer(&self.from, &null, BACKLOG) {
                 Ok(0) => return Ok(()),
-                Ok(_) => on_first.take().into_iter().for_each(|tell| tell()),
+                Ok(_) => {
+                    if let Some(tell) = on_first.take() {
+                        tell();
+                    }
+                }
                 Err(Errno::EAGAIN) => {}
                 Err(errno) => return Err(errno.into()),
             }

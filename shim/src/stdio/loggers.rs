@@ -16,13 +16,13 @@ use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
 use super::file_logger::FileLog;
+use crate::base::error::{Context, Error, Result, fail};
 use crate::child::{self, Helper, readable};
-use crate::error::{Context, Error, Result, fail};
 use crate::saved::{self, Kept, Savable, Saved};
 use crate::sys;
 use crate::sys::pidfd::Pidfd;
 
-const START_LIMIT: Duration = Duration::from_secs(30);
+const START_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a logger has to end by itself once its input has, before it is asked to.
 const GRACE: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_millis(200);
@@ -62,16 +62,16 @@ impl Logger {
         spawn_local(self.clone().supervise());
     }
 
-    /// After its pipes are closed. A program is killed once `limit` has passed.
-    pub async fn stop(&self, limit: Duration) {
-        let ends_within = async |limit| {
-            timeout(limit, self.has_ended.subscribe().wait_for(|ended| *ended)).await.is_ok()
+    /// After its pipes are closed. A program is killed once `max_wait` has passed.
+    pub async fn stop(&self, max_wait: Duration) {
+        let ends_within = async |max_wait| {
+            timeout(max_wait, self.has_ended.subscribe().wait_for(|ended| *ended)).await.is_ok()
         };
         if matches!(self.running.get().role, Role::File(_)) {
-            ends_within(limit / 2).await;
-        } else if !ends_within(GRACE.min(limit)).await {
+            ends_within(max_wait / 2).await;
+        } else if !ends_within(GRACE.min(max_wait)).await {
             let _ = self.running.get().process.signal(libc::SIGTERM);
-            ends_within(limit.saturating_sub(GRACE)).await;
+            ends_within(max_wait.saturating_sub(GRACE)).await;
         }
         self.kill_program();
     }
@@ -115,7 +115,7 @@ impl Logger {
 pub(super) async fn file(path: &Path, create: bool) -> Result<Started> {
     let (output, input) = pipe()?;
     let log = FileLog::new(path, create, output)?;
-    let (process, channel) = child::persist(async || log.open(START_LIMIT).await).await?;
+    let (process, channel) = child::persist(async || log.open(START_TIMEOUT).await).await?;
     let _ = channel.send(&(), &[]);
     let (process, role) = (Rc::new(Kept::new(process)), Role::File(Some(Rc::new(log))));
     Ok((Running { process, role }, [input.try_clone()?, input]))
@@ -158,7 +158,7 @@ pub(super) async fn binary(
         child.channel.receive::<()>()?;
         readable(ready.as_fd()).await
     };
-    timeout(START_LIMIT, started)
+    timeout(START_TIMEOUT, started)
         .await
         .map_err(|_| Error::failed("the logger did not become ready"))??;
     if unistd::read(&ready, &mut [0])? == 0 && must_confirm {

@@ -25,12 +25,12 @@ use self::custody::{Custody, Streams as Held};
 use self::lane::{Kind, Lane};
 use self::loggers::Logger;
 use self::sink::Sink;
+use crate::base::error::{Context, Result};
 use crate::engine::Streams;
-use crate::error::{Context, Result};
 use crate::saved::{Kept, Key, Saved};
 use crate::sys;
 
-const READY_LIMIT: Duration = Duration::from_secs(30);
+const READY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// As the client named them. It reattaches with the very same strings.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -81,7 +81,9 @@ impl Prepared {
         };
         let held = Saved::new(owner, held);
         let logger = logger.map(|logger| Logger::new(Saved::new(held.key(), logger)));
-        logger.iter().for_each(Logger::resume);
+        if let Some(logger) = &logger {
+            logger.resume();
+        }
         let io = Io { custody: Custody::new(held), logger };
         let [stdout, stderr] = sinks;
         if targets.terminal {
@@ -131,7 +133,7 @@ impl Prepared {
             (theirs, _) => drop(theirs),
         }
         let mut outcome = io.custody.outcome.subscribe();
-        let started = timeout(READY_LIMIT, outcome.wait_for(Option::is_some)).await;
+        let started = timeout(READY_TIMEOUT, outcome.wait_for(Option::is_some)).await;
         let started = started.ok().and_then(|outcome| outcome.ok()?.clone());
         started.unwrap_or(Err(nix::errno::Errno::ETIMEDOUT.into())).context("start its copier")?;
         io.custody.look_for_reader();
@@ -148,7 +150,9 @@ impl Io {
     }
 
     pub fn resume(&self) {
-        self.logger.iter().for_each(Logger::resume);
+        if let Some(logger) = &self.logger {
+            logger.resume();
+        }
         let held = self.custody.held.get();
         if held.lanes.iter().any(Option::is_some) || held.copier.is_some() || held.console.is_some()
         {
@@ -237,11 +241,11 @@ impl Io {
         }
     }
 
-    /// Closes whatever is still open, and gives the logger `limit` to end.
-    pub async fn close(&self, limit: Duration) {
+    /// Closes whatever is still open, and gives the logger `max_wait` to end.
+    pub async fn close(&self, max_wait: Duration) {
         self.release();
         if let Some(logger) = &self.logger {
-            logger.stop(limit).await;
+            logger.stop(max_wait).await;
         }
     }
 
@@ -262,8 +266,10 @@ impl Io {
 
 impl Drop for Io {
     fn drop(&mut self) {
-        if !self.custody.held.get().wish.begin {
-            self.logger.iter().for_each(|logger| logger.kill_program());
+        if !self.custody.held.get().wish.begin
+            && let Some(logger) = &self.logger
+        {
+            logger.kill_program();
         }
         self.release();
     }

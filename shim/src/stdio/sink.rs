@@ -9,7 +9,7 @@ use percent_encoding::percent_decode_str;
 
 use super::Targets;
 use super::loggers::{self, Running};
-use crate::error::{Context, Error, Kind, Result, fail};
+use crate::base::error::{Context, Error, Kind, Result, fail};
 use crate::sys;
 
 pub(super) struct Sink {

@@ -4,7 +4,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::process::Forked;
+use super::fork::Forked;
 
 const SIZE: usize = 256 << 10;
 /// About what a usual config takes.

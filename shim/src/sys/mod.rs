@@ -1,14 +1,13 @@
 //! The system calls that nix lacks, as thin safe wrappers. All `unsafe` in the product is here.
 
 mod arena;
+pub mod fork;
 pub mod io;
 pub mod mount;
 pub mod pidfd;
 pub mod process;
 pub mod security;
 pub mod table;
-#[cfg(target_arch = "x86_64")]
-mod vfork;
 
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 

@@ -12,7 +12,7 @@ use nix::mount::MsFlags;
 use runtime_spec::mount_options::{Attributes, Depth, Propagation};
 
 use super::{check, new_fd};
-use crate::error::{Result, fail};
+use crate::base::error::{Result, fail};
 
 /// The root of a mount. A new one belongs to no namespace until it is attached, and vanishes if it
 /// is dropped before that.

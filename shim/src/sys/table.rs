@@ -10,7 +10,7 @@ use nix::sys::stat::Mode;
 use serde::{Deserialize, Serialize};
 
 use super::check;
-use super::process::Forked;
+use super::fork::Forked;
 
 /// A descriptor that stays open, under its number, for as long as the shim lives.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

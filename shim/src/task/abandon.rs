@@ -8,13 +8,13 @@ use nix::unistd::Pid;
 use tokio::time::{Instant, sleep};
 
 use super::Task;
+use crate::base::error::{Context, Result, fail};
 use crate::child::{self, Helper};
 use crate::cleanup::record::{Exit, Record};
 use crate::cleanup::stuck;
-use crate::error::{Context, Result, fail};
 
 /// It may have a disk to sync.
-const ABANDON_LIMIT: Duration = Duration::from_secs(60);
+const ABANDON_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Task {
     /// Returns only if init takes too long to end, and can safely be left behind.
@@ -25,12 +25,12 @@ impl Task {
         // Even a healthy process needs a moment to die.
         let time = time.max(Duration::from_secs(1));
         tokio::select! {
-            _ = self.init.view.until(|it| it.is_doomed) => {}
+            _ = self.init.view.until(|it| it.is_being_killed) => {}
             () = self.is_inside_its_exit(init, time) => {}
         }
         loop {
             sleep(time).await;
-            let abandoned = Box::pin(self.with_record(ABANDON_LIMIT, stuck::abandon)).await;
+            let abandoned = Box::pin(self.with_record(ABANDON_TIMEOUT, stuck::abandon)).await;
             if abandoned.or_warn(format_args!("{}: not abandoned", self.record.id)).is_some() {
                 return Exit::now(stuck::exit_status(init));
             }
@@ -54,13 +54,13 @@ impl Task {
     }
 
     /// Init has ended, but others may not have. Fails if the task must stay for their sake.
-    pub(super) async fn part_with_survivors(&self, deadline: Instant) -> Result<()> {
+    pub(super) async fn release_stuck_processes(&self, deadline: Instant) -> Result<()> {
         if self.current_record().pids()?.is_empty() {
             return Ok(());
         }
-        let limit = deadline.saturating_duration_since(Instant::now()) / 2;
+        let max_wait = deadline.saturating_duration_since(Instant::now()) / 2;
         let part = |record: &Record| {
-            if record.cgroup.empty(std::time::Instant::now() + limit / 2).is_ok() {
+            if record.cgroup.empty(std::time::Instant::now() + max_wait / 2).is_ok() {
                 return Ok(());
             }
             if record.abandon_after.is_none()
@@ -70,16 +70,16 @@ impl Task {
             }
             stuck::release_volumes(record).map(drop)
         };
-        self.with_record(limit, part).await
+        self.with_record(max_wait, part).await
     }
 
     async fn with_record(
         &self,
-        limit: Duration,
+        max_wait: Duration,
         work: impl Fn(&Record) -> Result<()>,
     ) -> Result<()> {
         let work = || if self.is_superseded() { Ok(()) } else { work(&self.record) };
         let helper = || Helper::new(c"shim:abandon").call(work);
-        child::persist(async || helper()?.answer(limit).await).await
+        child::persist(async || helper()?.answer(max_wait).await).await
     }
 }

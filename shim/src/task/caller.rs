@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 pub struct Caller {
     /// It closes with the caller's connection.

@@ -21,21 +21,23 @@ use super::lifecycle::{Lifecycle, Place};
 use super::process::Process;
 use super::shared::Shared;
 use super::state::INIT;
-use super::{BUILD_LIMIT, Task};
+use super::{BUILD_TIMEOUT, Task};
+use crate::base::counters::Counter;
+use crate::base::error::{Context, Error, Kind, Result, fail};
+use crate::base::logger::{self, Subject};
+use crate::base::{crash, names};
 use crate::cgroup::oom::OomWatch;
 use crate::cgroup::{Cgroup, systemd};
 use crate::child::{self, Channel, Helper, readable};
 use crate::cleanup::record::{self, Record, RecordFile};
 use crate::cleanup::{leftover, teardown};
-use crate::counters::Counter;
 use crate::engine::snapshot::{self, SnapshotMount};
 use crate::engine::{self, Container, Parked, Streams};
-use crate::error::{Context, Error, Kind, Result, fail};
-use crate::identity::Identity;
-use crate::logger::{self, Subject};
+use crate::hostpath;
+use crate::linux::identity::Identity;
+use crate::node::settings;
 use crate::saved::{self, Savable, Saved};
 use crate::stdio::{Prepared, Targets};
-use crate::{crash, hostpath, names, settings};
 
 pub struct Request {
     pub id: String,
@@ -50,7 +52,7 @@ pub struct Request {
 
 /// All that the shim keeps of the plan, which never enters its heap.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Traits {
+pub(super) struct PlanSummary {
     pub has_own_pid_namespace: bool,
     pub has_start_hooks: bool,
     pub has_poststart_hooks: bool,
@@ -62,7 +64,7 @@ pub(super) struct Traits {
 pub(super) struct Built {
     pub record: Rc<Record>,
     pub options: engine::Options,
-    pub traits: Traits,
+    pub summary: PlanSummary,
     /// That of its Create.
     pub deadline: Option<Deadline>,
 }
@@ -93,16 +95,20 @@ impl<'a> Site<'a> {
         // They have been killed, but a mount or mkdir that one has begun would still land.
         let _ = self.shared.has_dying_helpers.subscribe().wait_for(|has| !has).await;
         if let Some(builder) = self.last_builder.take() {
-            let _ = timeout(teardown::COMMAND_LIMIT, readable(builder.as_fd())).await;
+            let _ = timeout(teardown::COMMAND_TIMEOUT, readable(builder.as_fd())).await;
         }
         // A refusal may be about another shim's record, which is not ours to tear down.
         if self.file.owner() != Some(self.shared.identity) {
             return Ok(());
         }
-        tear_down(&self.file, self.shared.identity, teardown::DELETE_LIMIT).await
+        tear_down(&self.file, self.shared.identity, teardown::DELETE_TIMEOUT).await
     }
 
-    async fn build(&self, request: &Request, io: &Prepared) -> Result<(Parked, (Record, Traits))> {
+    async fn build(
+        &self,
+        request: &Request,
+        io: &Prepared,
+    ) -> Result<(Parked, (Record, PlanSummary))> {
         Box::pin(self.clear()).await?;
         self.is_touched.set(true);
         saved::commit();
@@ -114,7 +120,7 @@ impl<'a> Site<'a> {
             })
             .context("fork")?;
         self.last_builder.set(Some(builder.process().as_fd().try_clone_to_owned()?));
-        let built = Parked::take_over(builder.receive(BUILD_LIMIT).await?)?;
+        let built = Parked::take_over(builder.receive(BUILD_TIMEOUT).await?)?;
         builder.release();
         Ok(built)
     }
@@ -130,7 +136,7 @@ impl Task {
     ) -> Result<Rc<Self>> {
         let site = Site::new(shared, &lifecycle.place.get(), caller.is_replayed);
         let build = Self::build(shared, lifecycle, request, &site, caller.deadline);
-        let created = lifecycle.unless_doomed(INIT, caller, build).await?;
+        let created = lifecycle.unless_called_off(INIT, caller, build).await?;
         let created = created.unwrap_or_else(|| Err(Error::failed("the caller gave up")));
         if let Err(error) = &created {
             lifecycle.place.update(|place| place.failure = Some(error.clone()));
@@ -156,7 +162,7 @@ impl Task {
             Prepared::open(&request.targets, &shared.namespace, id, id.clone(), init.held.key())
                 .await?;
         crash::point("create-streams");
-        let (mut parked, (record, traits)) =
+        let (mut parked, (record, summary)) =
             child::persist(async || site.build(&request, &io).await).await?;
         crash::point("create-received");
 
@@ -165,7 +171,7 @@ impl Task {
         let io = io.connect(parked.console.take()).await?;
         init.adopt(parked, io, lifecycle, &shared.reaper)?;
         let Request { bundle, rootfs, targets, options, .. } = request;
-        let built = Saved::new(owner, Built { record: record.into(), options, traits, deadline });
+        let built = Saved::new(owner, Built { record: record.into(), options, summary, deadline });
         let task = Self::assemble(shared, lifecycle, built, init);
         task.publish(Event::Created { pid: task.init.view.now().pid, bundle, rootfs, targets });
         task.record.introduce();
@@ -202,8 +208,8 @@ fn in_builder(
     shim: &Channel,
 ) -> Result<()> {
     let Request { id, bundle, options, .. } = request;
-    let mut plan = crate::bundle::read_plan(bundle)?;
-    let subject = Subject::from_annotations(|key| plan.annotations.get(key));
+    let mut plan = crate::node::bundle::read_plan(bundle)?;
+    let subject = Subject::from_annotations(&plan.annotations);
     logger::introduce(id, subject.clone());
     let settings = settings::read(request.config_path.as_deref())?;
     if is_from_docker(shared, id, &plan) {
@@ -257,16 +263,16 @@ fn in_builder(
     record.mount_namespace =
         namespace.filter(|_| plan.namespaces.creates(Namespace::Mount)).map(|file| file.ino());
     file.save(&record)?;
-    crate::bundle::write_init_pid(bundle, pid)?;
+    crate::node::bundle::write_init_pid(bundle, pid)?;
     crash::point("create-identified");
 
-    let traits = Traits {
+    let summary = PlanSummary {
         has_own_pid_namespace: plan.namespaces.creates(Namespace::Pid),
         has_start_hooks: !plan.hooks.start_container.is_empty(),
         has_poststart_hooks: !plan.hooks.poststart.is_empty(),
         is_from_cri: plan.annotations.contains_key("io.kubernetes.cri.container-type"),
     };
-    parked.hand_over(shim, (Record { poststop: None, ..record }, traits))
+    parked.hand_over(shim, (Record { poststop: None, ..record }, summary))
 }
 
 fn cgroup_path(plan: &Plan, request: &Request) -> Result<CgroupPath> {

@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, timeout_at};
 
+use crate::base::error::Result;
 use crate::cleanup::record::Exit;
 use crate::engine::snapshot::SnapshotMount;
-use crate::error::Result;
 use crate::saved::{ROOT, Savable, Saved};
 use crate::stdio::Targets;
 

@@ -11,21 +11,22 @@ use tokio::time::timeout;
 use super::caller::{Caller, Deadline};
 use super::process::Process;
 use super::state::{self, Action, Change, Stage};
-use super::{BUILD_LIMIT, Task};
+use super::{BUILD_TIMEOUT, Task};
+use crate::base::crash;
+use crate::base::error::{Context, Error, Result};
 use crate::child::{self, Child, Helper};
 use crate::cleanup::record::Exit;
-use crate::cleanup::teardown::DELETE_LIMIT;
+use crate::cleanup::teardown::DELETE_TIMEOUT;
 use crate::engine::{self, Parked};
-use crate::error::{Context, Error, Result};
+use crate::node::bundle;
 use crate::stdio::{Io, Prepared, Targets};
-use crate::{bundle, crash};
 
 /// How long a builder that has planned ahead waits for Start.
-const BUILDER_LIMIT: Duration = Duration::from_secs(1);
+const BUILDER_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long the children of an exec with a deadline, a probe, may keep its output open.
 const LINGER: Duration = Duration::from_secs(1);
 /// How long State waits for a process that it has killed.
-const DEATH_LIMIT: Duration = Duration::from_millis(500);
+const DEATH_TIMEOUT: Duration = Duration::from_millis(500);
 /// How long Delete waits for a reader that reads nothing. The stock shim waits as long.
 const READER_STALL: Duration = Duration::from_secs(10);
 
@@ -76,7 +77,7 @@ impl Task {
 
     async fn make_exec(&self, exec: &Process, caller: &Caller) -> Result<()> {
         let build = self.while_alive(self.build_exec(exec));
-        let built = self.lifecycle.unless_doomed(&exec.id, caller, build).await?.flatten();
+        let built = self.lifecycle.unless_called_off(&exec.id, caller, build).await?.flatten();
         let (parked, io) = built.ok_or_else(|| Error::failed("it was called off"))??;
         exec.adopt(parked, io, &self.lifecycle, &self.shared.reaper)
     }
@@ -106,9 +107,9 @@ impl Task {
     /// kills nothing, as it knows no pid. It deletes the exec only if that has stopped.
     pub async fn end_if_discarded(&self, exec: &Process) {
         let is_running = exec.id != state::INIT && exec.view.now().stage == Stage::Running;
-        if is_running && self.traits().is_from_cri && exec.io.get().is_some_and(Io::is_discarded) {
+        if is_running && self.summary().is_from_cri && exec.io.get().is_some_and(Io::is_discarded) {
             self.note(exec, Change::Kill { signal: libc::SIGKILL, all: false });
-            let _ = timeout(DEATH_LIMIT, exec.stopped()).await;
+            let _ = timeout(DEATH_TIMEOUT, exec.stopped()).await;
         }
     }
 
@@ -116,7 +117,7 @@ impl Task {
         let exec = self.process(id)?;
         // containerd's clients expect success for one that was never started.
         while self.change(&exec, Change::Delete(Exit::now(0)))? != Action::Remove {
-            let stopped = timeout(DELETE_LIMIT / 2, exec.stopped()).await;
+            let stopped = timeout(DELETE_TIMEOUT / 2, exec.stopped()).await;
             stopped.map_err(|_| Error::failed("the process has not stopped yet"))?;
             // A Wait that has woken too must be answered before the exec goes.
             tokio::task::yield_now().await;
@@ -129,7 +130,7 @@ impl Task {
     }
 
     async fn close_exec(&self, exec: &Process) {
-        exec.close(DELETE_LIMIT).await;
+        exec.close(DELETE_TIMEOUT).await;
         crash::point("exec-closed");
         self.note(exec, Change::TornDown);
         self.execs.borrow_mut().remove(&exec.id);
@@ -143,7 +144,7 @@ impl Task {
         if is_waiting() {
             exec.builder.replace(self.spawn_exec_builder(&exec).ok());
         }
-        if timeout(BUILDER_LIMIT, taken_up()).await.is_err() && is_waiting() {
+        if timeout(BUILDER_TIMEOUT, taken_up()).await.is_err() && is_waiting() {
             exec.builder.take();
             Box::pin(self.delete_if_forgotten(exec)).await;
         }
@@ -156,10 +157,13 @@ impl Task {
         let (namespace, owner) = (&self.shared.namespace, exec.held.key());
         let io = Prepared::open(&targets, namespace, &self.record.id, name, owner).await?;
         let build = async || {
-            let builder = exec.builder.take().map_or_else(|| self.spawn_exec_builder(exec), Ok)?;
+            let builder = match exec.builder.take() {
+                Some(waiting) => waiting,
+                None => self.spawn_exec_builder(exec)?,
+            };
             // If the builder has failed, its answer says why.
             let _ = io.streams().send(&builder.channel);
-            let parked = Parked::take_over(builder.receive(BUILD_LIMIT).await?)?;
+            let parked = Parked::take_over(builder.receive(BUILD_TIMEOUT).await?)?;
             builder.release();
             Ok(parked)
         };

@@ -12,14 +12,14 @@ use crate::cgroup::oom::OomWatch;
 use crate::cleanup::record::Exit;
 
 /// How long init's exit waits for execs that have been killed with it.
-const EXEC_LIMIT: Duration = Duration::from_secs(3);
+const EXEC_TIMEOUT: Duration = Duration::from_secs(3);
 /// For the rest of its processes.
-const CGROUP_LIMIT: Duration = Duration::from_millis(250);
+const CGROUP_TIMEOUT: Duration = Duration::from_millis(250);
 /// For containerd to take an OOM event.
-const OOM_LIMIT: Duration = Duration::from_secs(1);
+const OOM_TIMEOUT: Duration = Duration::from_secs(1);
 /// For the client to read the last output, and for one that reads nothing. containerd 1.6 and `ctr`
 /// stop reading once they know of the exit.
-const OUTPUT_LIMIT: Duration = Duration::from_secs(10);
+const OUTPUT_TIMEOUT: Duration = Duration::from_secs(10);
 const READER_STALL: Duration = Duration::from_secs(2);
 
 impl Task {
@@ -39,16 +39,17 @@ impl Task {
             never = report_ooms => never,
         };
         let now = self.init.view.now();
-        let killed_unasked = now.exit.is_some_and(|it| it.status == Exit::KILLED) && !now.is_doomed;
+        let killed_unasked =
+            now.exit.is_some_and(|it| it.status == Exit::KILLED) && !now.is_being_killed;
         if self.init.view.until(|it| it.stage >= Stage::Ending).await.stage == Stage::Ending {
             // A PID namespace takes its members along when its init ends. Without one, we must.
-            if !self.traits().has_own_pid_namespace {
+            if !self.summary().has_own_pid_namespace {
                 self.kill_cgroup();
             }
             // Usually it is, and one update of the record then says both.
             self.note_if_cgroup_is_empty();
             self.update_record();
-            crate::crash::point("exit-recorded");
+            crate::base::crash::point("exit-recorded");
 
             let is_ours = !now.has_left_cgroup;
             let has_last =
@@ -69,15 +70,15 @@ impl Task {
 
     async fn tell_exit(&self, saw_oom: bool) {
         self.finish_execs().await;
-        let _ = timeout(CGROUP_LIMIT, self.await_empty_cgroup()).await;
+        let _ = timeout(CGROUP_TIMEOUT, self.await_empty_cgroup()).await;
         tokio::select! {
             biased;
-            _ = timeout(OUTPUT_LIMIT, self.init.drain(READER_STALL)) => {}
+            _ = timeout(OUTPUT_TIMEOUT, self.init.drain(READER_STALL)) => {}
             _ = self.init.view.until(|it| it.is_unwanted) => {}
         }
         if saw_oom {
             // CRI learns of the exit from Wait and of its reason from the event.
-            let _ = timeout(OOM_LIMIT, self.shared.events.flush()).await;
+            let _ = timeout(OOM_TIMEOUT, self.shared.events.flush()).await;
         }
         self.note(&self.init, Change::Tell);
         self.shared.changes.send_replace(());
@@ -93,7 +94,7 @@ impl Task {
                 exec.stopped().await;
             }
         };
-        if timeout(EXEC_LIMIT, all_stopped).await.is_err() {
+        if timeout(EXEC_TIMEOUT, all_stopped).await.is_err() {
             for exec in execs.iter().filter(|exec| is_live(exec.view.now().stage)) {
                 log::warn!(
                     "{}: exec {} has outlived SIGKILL, and is reported as killed",

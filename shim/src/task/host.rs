@@ -19,10 +19,10 @@ use super::resume::Restored;
 use super::shared::Shared;
 use super::state::{Change, INIT, Stage};
 use super::{Request, Task};
+use crate::base::error::{Context, Error, Kind, Result};
 use crate::child::readable;
 use crate::cleanup::record::Exit;
-use crate::cleanup::teardown::COMMAND_LIMIT;
-use crate::error::{Context, Error, Kind, Result};
+use crate::cleanup::teardown::COMMAND_TIMEOUT;
 use crate::keeper::Cause;
 use crate::sys::pidfd::Pidfd;
 use crate::{hostpath, sys};
@@ -64,14 +64,16 @@ impl Host {
         shared.has_dying_helpers.send_replace(!killed.is_empty());
         spawn_local(async move {
             let ends = join_all(killed.iter().map(|helper| readable(helper.as_fd())));
-            let _ = timeout(COMMAND_LIMIT, ends).await;
+            let _ = timeout(COMMAND_TIMEOUT, ends).await;
             shared.has_dying_helpers.send_replace(false);
         });
     }
 
     /// Undoes what an earlier server had begun, and no replayed call has taken up.
     pub fn settle(self: &Rc<Self>) {
-        self.tasks().iter().for_each(Task::settle);
+        for task in self.tasks() {
+            task.settle();
+        }
         for (id, lifecycle) in self.interrupted.take() {
             let (host, place) = (self.clone(), lifecycle.place.get().clone());
             host.being_created.borrow_mut().insert(id.clone(), lifecycle);
@@ -101,7 +103,9 @@ impl Host {
     pub fn log_state(&self) {
         let (tasks, being_created) = (self.tasks(), self.being_created.borrow().len());
         log::info!("this shim has {} task(s), and is creating {being_created}", tasks.len());
-        tasks.iter().for_each(|task| task.log_state());
+        for task in tasks {
+            task.log_state();
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -165,7 +169,7 @@ impl Host {
     async fn delete_task(&self, task: &Task) -> Result<(Option<Pid>, Exit)> {
         let exit = task.delete().await?;
         self.tasks.borrow_mut().remove(&task.record.id);
-        crate::logger::forget(&task.record.id);
+        crate::base::logger::forget(&task.record.id);
         self.shared.changes.send_replace(());
         Ok((task.init.pid(), exit))
     }

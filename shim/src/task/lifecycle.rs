@@ -11,7 +11,7 @@ use tokio::sync::watch;
 
 use super::caller::Caller;
 use super::state::{self, Action, Change, INIT, Progress, Stage, State};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::saved::{Key, ROOT, Savable, Saved};
 use crate::stdio::Targets;
 
@@ -114,9 +114,9 @@ impl Lifecycle {
         Ok(action)
     }
 
-    /// Gives up `work`, and so kills its helper, once the process is doomed. The table says whether
-    /// the caller's leaving dooms it.
-    pub async fn unless_doomed<T>(
+    /// Gives up `work`, and so kills its helper, once the process is being killed. The table says
+    /// whether the caller's leaving kills it.
+    pub async fn unless_called_off<T>(
         &self,
         id: &str,
         caller: &Caller,
@@ -131,7 +131,7 @@ impl Lifecycle {
         Ok(tokio::select! {
             biased;
             never = note_departure => never,
-            _ = view.until(|it| it.is_doomed) => None,
+            _ = view.until(|it| it.is_being_killed) => None,
             result = work => Some(result),
         })
     }

@@ -35,17 +35,18 @@ use self::lifecycle::Lifecycle;
 use self::process::Process;
 use self::shared::Shared;
 use self::state::{Action, Change, INIT, Notice, Status};
+use crate::base::error::{Context, Error, Kind, Result};
+use crate::base::names;
 use crate::child::{self, Helper};
 use crate::cleanup::record::{Exit, Record, RecordFile};
-use crate::error::{Context, Error, Kind, Result};
+use crate::engine;
 use crate::saved::{self, Saved};
 use crate::stdio::Targets;
-use crate::{engine, names};
 
 /// For building a container or an exec, hooks included. kubelet gives up at two minutes.
-const BUILD_LIMIT: Duration = Duration::from_secs(100);
-const FREEZE_LIMIT: Duration = Duration::from_secs(10);
-const UPDATE_LIMIT: Duration = Duration::from_secs(40);
+const BUILD_TIMEOUT: Duration = Duration::from_secs(100);
+const FREEZE_TIMEOUT: Duration = Duration::from_secs(10);
+const UPDATE_TIMEOUT: Duration = Duration::from_secs(40);
 
 pub struct Task {
     /// As it was at Create, without the hooks, which can be large.
@@ -120,7 +121,9 @@ impl Task {
 
     pub fn close_input(&self, exec_id: &str) -> Result<()> {
         let process = self.process(exec_id)?;
-        process.io.get().iter().for_each(|io| io.close_input());
+        if let Some(io) = process.io.get() {
+            io.close_input();
+        }
         self.change(&process, Change::CloseInput).map(drop)
     }
 
@@ -131,8 +134,8 @@ impl Task {
             let waited = self.cgroup_turn.lock().await;
             self.lifecycle.state().step(INIT, &Change::Pause)?;
             turn = Some(waited);
-            let freezer = || Helper::new(c"shim:pause").call(|| cgroup.freeze(FREEZE_LIMIT));
-            child::persist(async || freezer()?.answer::<()>(FREEZE_LIMIT * 2).await).await
+            let freezer = || Helper::new(c"shim:pause").call(|| cgroup.freeze(FREEZE_TIMEOUT));
+            child::persist(async || freezer()?.answer::<()>(FREEZE_TIMEOUT * 2).await).await
         };
         let frozen = self.while_alive(freeze).await.unwrap_or(Ok(()));
         let paused = frozen.and_then(|()| self.change(&self.init, Change::Pause));
@@ -162,7 +165,7 @@ impl Task {
                 cgroup.update(&resources)
             };
             let helper = || Helper::new(c"shim:update").call(work);
-            child::persist(async || helper()?.answer(UPDATE_LIMIT).await).await
+            child::persist(async || helper()?.answer(UPDATE_TIMEOUT).await).await
         };
         let updated = self.while_alive(update).await.ok_or_else(state::finished)?;
         updated.context("update the resources")
@@ -172,7 +175,7 @@ impl Task {
     async fn while_alive<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         tokio::select! {
             biased;
-            _ = self.init.view.until(|it| it.is_doomed || it.exit.is_some()) => None,
+            _ = self.init.view.until(|it| it.is_being_killed || it.exit.is_some()) => None,
             result = work => Some(result),
         }
     }
@@ -259,8 +262,8 @@ impl Task {
         update().or_warn(format_args!("{}: update its record", self.record.id));
     }
 
-    fn traits(&self) -> create::Traits {
-        self.built.get().traits
+    fn summary(&self) -> create::PlanSummary {
+        self.built.get().summary
     }
 
     /// containerd gives up on a shim that it cannot reach, has its task torn down, and may use the

@@ -13,15 +13,15 @@ use tokio::time::timeout;
 use super::lifecycle::{Lifecycle, View};
 use super::reaper::{Handle, OnExit, Reaper};
 use super::state::{Change, Stage, finished};
+use crate::base::error::{Error, Result, Tolerate, fail};
 use crate::child::{Channel, Child, readable};
 use crate::cleanup::record::Exit;
 use crate::engine::Parked;
-use crate::error::{Error, Result, Tolerate, fail};
 use crate::saved::{self, Kept, Savable, Saved};
 use crate::stdio::Io;
 
 /// How long Start waits to see the `execve` through. A slower one goes on by itself.
-const EXECVE_LIMIT: Duration = Duration::from_secs(2);
+const EXECVE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Process {
     /// Empty for init.
@@ -118,7 +118,7 @@ impl Process {
         let channel = channel.ok_or_else(|| Error::failed("the process is not parked"))?;
         let is_again = self.held.update(|held| std::mem::replace(&mut held.was_released, true));
         saved::commit();
-        crate::crash::point("release-saved");
+        crate::base::crash::point("release-saved");
         match channel.send(&(), &[]) {
             Err(error) if !is_again => Err(error),
             _ => Ok(channel),
@@ -128,7 +128,7 @@ impl Process {
     /// The same, and waits for that.
     pub(super) async fn run(&self) -> Result<()> {
         let channel = self.release()?;
-        match timeout(EXECVE_LIMIT, readable(channel.as_fd())).await {
+        match timeout(EXECVE_TIMEOUT, readable(channel.as_fd())).await {
             // An error stays in the channel, where the next server would find it too.
             Ok(Ok(())) => channel.peek::<()>().map(drop),
             _ => Ok(()),
@@ -165,7 +165,9 @@ impl Process {
     }
 
     pub(super) fn kill_group(&self) {
-        self.held.get().handle.iter().for_each(|handle| handle.kill_group());
+        if let Some(handle) = &self.held.get().handle {
+            handle.kill_group();
+        }
     }
 
     pub fn resize(&self, rows: u16, columns: u16) -> Result<()> {
@@ -180,11 +182,11 @@ impl Process {
         }
     }
 
-    /// `limit` is for its logger.
-    pub(super) async fn close(&self, limit: Duration) {
+    /// `max_wait` is for its logger.
+    pub(super) async fn close(&self, max_wait: Duration) {
         self.builder.take();
         if let Some(io) = self.io.get() {
-            io.close(limit).await;
+            io.close(max_wait).await;
         }
     }
 }

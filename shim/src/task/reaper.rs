@@ -13,16 +13,17 @@ use nix::unistd::Pid;
 use tokio::io::Interest;
 use tokio::time::{Instant, sleep};
 
+use crate::base::crash;
+use crate::base::error::Result;
 use crate::child::{readable, readable_within};
 use crate::cleanup::record::Exit;
-use crate::error::Result;
 use crate::keeper::{Ended, Link};
 use crate::saved::{self, Kept};
+use crate::sys;
 use crate::sys::pidfd::{self, Pidfd};
-use crate::{crash, sys};
 
 /// For a stranger to reap a process that has ended. As PID 1 of a container, it may never.
-const STRANGER_LIMIT: Duration = Duration::from_secs(5);
+const STRANGER_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) type Handle = Rc<Kept<Pidfd>>;
 pub(super) type OnExit = Box<dyn FnOnce(Exit)>;
@@ -52,18 +53,18 @@ impl Reaper {
         }
     }
 
-    /// For a process that an earlier server has started. [`Self::outwait`] must follow.
+    /// For a process that an earlier server has started. [`Self::await_inherited`] must follow.
     pub(super) fn inherit(&self, process: Handle, on_exit: OnExit) {
         self.inherited.borrow_mut().insert(process.pid, (process, on_exit));
     }
 
     /// Returns once an inherited process's exit is saved. `name` is for the log.
-    pub(super) async fn outwait(&self, process: &Pidfd, name: &str) {
+    pub(super) async fn await_inherited(&self, process: &Pidfd, name: &str) {
         while readable(process.as_fd()).await.is_err() {
             sleep(Duration::from_millis(100)).await;
         }
         let (start, mut pause) = (Instant::now(), Duration::from_millis(1));
-        while process.is_unreaped() && start.elapsed() < STRANGER_LIMIT {
+        while process.is_unreaped() && start.elapsed() < STRANGER_TIMEOUT {
             sleep(pause).await;
             pause = (pause * 2).min(Duration::from_millis(100));
         }

@@ -9,9 +9,9 @@ use super::lifecycle::Lifecycle;
 use super::process::Process;
 use super::shared::Shared;
 use super::state::{Change, INIT, Stage};
+use crate::base::error::{Context, Result};
 use crate::cgroup::oom::{OomCounts, OomWatch};
 use crate::cleanup::record::Exit;
-use crate::error::{Context, Result};
 use crate::keeper::Cause;
 use crate::saved::Saved;
 
@@ -54,13 +54,15 @@ impl Restored {
 
 impl Task {
     fn resume_process(self: &Rc<Self>, process: &Rc<Process>) {
-        process.io.get().iter().for_each(|io| io.resume());
+        if let Some(io) = process.io.get() {
+            io.resume();
+        }
         let (now, handle) = (process.view.now(), process.held.get().handle.clone());
         if let Some(handle) = handle.filter(|_| now.exit.is_none()) {
             self.shared.reaper.inherit(handle.clone(), process.on_exit(&self.lifecycle));
             let (shared, name) = (self.shared.clone(), self.name_of(process));
-            spawn_local(async move { shared.reaper.outwait(&handle, &name).await });
-            if now.is_doomed {
+            spawn_local(async move { shared.reaper.await_inherited(&handle, &name).await });
+            if now.is_being_killed {
                 self.note(process, Change::Kill { signal: libc::SIGKILL, all: false });
             }
         }

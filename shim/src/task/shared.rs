@@ -7,9 +7,9 @@ use tokio::sync::watch;
 
 use super::events::Queue;
 use super::reaper::Reaper;
-use crate::error::Result;
-use crate::identity::Identity;
+use crate::base::error::Result;
 use crate::keeper::Handover;
+use crate::linux::identity::Identity;
 
 pub struct Shared {
     pub namespace: String,

@@ -10,11 +10,13 @@ use tokio::time::timeout;
 
 use super::caller::Caller;
 use super::state::{Change, INIT};
-use super::{BUILD_LIMIT, Task};
+use super::{BUILD_TIMEOUT, Task};
+use crate::base::crash;
+use crate::base::error::{Context, Error, Result, fail};
 use crate::child::{self, Helper};
 use crate::cleanup::record::Exit;
-use crate::error::{Context, Error, Result, fail};
-use crate::{bundle, crash, engine};
+use crate::engine;
+use crate::node::bundle;
 
 impl Task {
     pub async fn start(self: &Rc<Self>, exec_id: &str, caller: &Caller) -> Result<Option<Pid>> {
@@ -48,14 +50,14 @@ impl Task {
     }
 
     async fn run_init(&self, caller: &Caller) -> Result<()> {
-        if self.traits().has_start_hooks && !self.init.held.get().was_released {
+        if self.summary().has_start_hooks && !self.init.held.get().was_released {
             let init = self.init.live_handle()?;
             let keep = Some(init.as_fd());
             self.run_hooks(keep, caller, |container| engine::start_hooks::run(container, &init))
                 .await?;
         }
         self.init.run().await?;
-        if self.traits().has_poststart_hooks {
+        if self.summary().has_poststart_hooks {
             let run = |container: &engine::Container| {
                 let state = || container.state(Status::Running, self.init.pid());
                 engine::hooks::run_on_host("poststart", &container.plan.hooks.poststart, state)
@@ -73,8 +75,8 @@ impl Task {
     ) -> Result<()> {
         let work = || run(&self.container(&bundle::read_plan(&self.record.bundle)?));
         let helper = || Helper::new(c"shim:hooks").keep(keep).call(work);
-        let hooks = child::persist(async || helper()?.answer(BUILD_LIMIT).await);
-        match self.lifecycle.unless_doomed(INIT, caller, hooks).await? {
+        let hooks = child::persist(async || helper()?.answer(BUILD_TIMEOUT).await);
+        match self.lifecycle.unless_called_off(INIT, caller, hooks).await? {
             Some(outcome) => outcome,
             None => fail!("the container was killed"),
         }

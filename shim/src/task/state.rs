@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::caller::Deadline;
+use crate::base::error::{Error, Kind, Result};
 use crate::cleanup::record::Exit;
-use crate::error::{Error, Kind, Result};
 use crate::stdio::Targets;
 
 /// The exec id that stands for init.
@@ -50,7 +50,7 @@ pub struct Progress {
     pub exit: Option<Exit>,
     pub was_started: bool,
     /// It is being killed, or its making is being called off.
-    pub is_doomed: bool,
+    pub is_being_killed: bool,
     /// A Delete is waiting for it.
     pub is_unwanted: bool,
     /// The signal that a parked process was killed for.
@@ -177,14 +177,14 @@ impl State {
             return Ok((Progress { stage: Created, deadline, ..Progress::default() }, Publish(Notice::Created)));
         }
         let (role, it) = (if id == INIT { Init } else { Exec }, self.process(id)?.progress);
-        let (to, doomed) = (|stage| Progress { stage, ..it }, Progress { is_doomed: true, ..it });
-        let unwanted = Progress { is_unwanted: true, ..doomed };
+        let (to, being_killed) = (|stage| Progress { stage, ..it }, Progress { is_being_killed: true, ..it });
+        let unwanted = Progress { is_unwanted: true, ..being_killed };
         let after_start = if it.exit.is_some() { Ending } else { Running };
-        let is_live = it.exit.is_none() && !it.is_doomed;
+        let is_live = it.exit.is_none() && !it.is_being_killed;
 
         Ok(match (role, it.stage, change) {
             (Init, Creating, &Built { pid }) if is_live => (Progress { pid: Some(pid), ..to(Created) }, Publish(Notice::Created)),
-            (Init, Creating, Delete(_) | CallerLeft) => (doomed, Nothing),
+            (Init, Creating, Delete(_) | CallerLeft) => (being_killed, Nothing),
             (Init, Creating | Deleted, _) => return Err(Error::new(Kind::NotFound, "container not created")),
 
             (Init, Created, Start { .. }) if is_live => (to(Starting), Nothing),
@@ -196,10 +196,10 @@ impl State {
                 (Progress { pid: Some(pid), ..it }, Nothing)
             }
             (_, Starting, Started) if it.pid.is_some() => (Progress { was_started: true, ..to(after_start) }, Publish(Notice::Started)),
-            (Init, Starting, StartFailed(_)) => (Progress { stage: after_start, ..doomed }, KillTask),
+            (Init, Starting, StartFailed(_)) => (Progress { stage: after_start, ..being_killed }, KillTask),
             (Exec, Starting, &StartFailed(exit)) if it.pid.is_none() => (Progress { exit: Some(exit), ..to(Stopped) }, Nothing),
             // Its client would never learn of the process. Init's client finds it by State.
-            (Exec, Starting, CallerLeft) => (doomed, KillExec),
+            (Exec, Starting, CallerLeft) => (being_killed, KillExec),
             (_, _, CallerLeft) => (it, Nothing),
 
             // containerd depends on the kind of each of these two errors.
@@ -207,11 +207,11 @@ impl State {
             // As under runc. Clients sweep a stopped task this way before they delete it.
             (Init, _, Kill { all: true, .. }) if it.exit.is_some() => (it, Nothing),
             (_, _, Kill { .. }) if it.exit.is_some() => return Err(finished()),
-            (Init, _, Kill { signal: libc::SIGKILL, .. }) => (doomed, KillTask),
-            (Exec, _, Kill { signal: libc::SIGKILL, .. }) => (doomed, KillExec),
+            (Init, _, Kill { signal: libc::SIGKILL, .. }) => (being_killed, KillTask),
+            (Exec, _, Kill { signal: libc::SIGKILL, .. }) => (being_killed, KillExec),
             // A parked PID 1 has no handlers, so the kernel would drop the signal.
-            (Init, Created, &Kill { signal, .. }) if ends(signal) => (Progress { ended_for: Some(signal), ..doomed }, KillTask),
-            (Exec, Starting, &Kill { signal, .. }) if ends(signal) => (doomed, KillExec),
+            (Init, Created, &Kill { signal, .. }) if ends(signal) => (Progress { ended_for: Some(signal), ..being_killed }, KillTask),
+            (Exec, Starting, &Kill { signal, .. }) if ends(signal) => (being_killed, KillExec),
             (Exec, Starting, Kill { .. }) => return Err(Error::new(Kind::WrongState, "process not created")),
             (Init, Starting | Running, &Kill { signal, all: true }) => (it, SignalCgroup(signal)),
             (_, _, &Kill { signal, .. }) => (it, Signal(signal)),
@@ -234,7 +234,7 @@ impl State {
 
             (Init, Created | Starting, Delete(_)) => (unwanted, KillTask),
             (Exec, Starting, Delete(_)) => (unwanted, KillExec),
-            (_, Running, Delete(_)) if !it.is_doomed => return Err(Error::new(Kind::WrongState, "cannot delete a running process")),
+            (_, Running, Delete(_)) if !it.is_being_killed => return Err(Error::new(Kind::WrongState, "cannot delete a running process")),
             // A Pause that was called off may have frozen it after all.
             (Init, Running, Delete(_)) => (unwanted, KillTask),
             (_, Running | Ending | Deleting, Delete(_)) => (unwanted, Nothing),
@@ -266,7 +266,8 @@ impl State {
 
     pub fn require_open_to_execs(&self) -> Result<()> {
         let init = &self.init.progress;
-        match init.pid.is_some() && init.exit.is_none() && !init.is_doomed && !init.is_paused {
+        match init.pid.is_some() && init.exit.is_none() && !init.is_being_killed && !init.is_paused
+        {
             true => Ok(()),
             false => Err(self.wrong_state("exec")),
         }
@@ -288,7 +289,7 @@ impl State {
 
     fn wrong_state(&self, action: &str) -> Error {
         let init = &self.init.progress;
-        let is_over = init.exit.is_some() || init.is_doomed;
+        let is_over = init.exit.is_some() || init.is_being_killed;
         let status = if is_over { Status::Stopped } else { self.status(init) };
         let status = format!("{status:?}").to_lowercase();
         Error::new(Kind::WrongState, format_args!("cannot {action} in a {status} state"))

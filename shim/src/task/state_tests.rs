@@ -92,7 +92,7 @@ proptest! {
         let is_a_call = |it: &Change| matches!(it, Change::Kill { .. } | Change::Delete(_) | Change::CallerLeft);
         for (id, change) in [INIT, "a"].into_iter().flat_map(|id| every_change().into_iter().filter(is_a_call).map(move |it| (id, it))) {
             let refusal = state.step(id, &change).err();
-            prop_assert!(refusal.is_none_or(|error| error.kind != crate::error::Kind::Failed));
+            prop_assert!(refusal.is_none_or(|error| error.kind != crate::base::error::Kind::Failed));
         }
     }
 

@@ -15,14 +15,15 @@ use nix::sched::{CloneFlags, setns};
 use nix::sys::stat::Mode;
 
 use super::Thread;
+use crate::base::error::{Context, Result, Tolerate, fail, unless_gone};
 use crate::child::Helper;
 use crate::cleanup::record::Record;
-use crate::error::{Context, Result, Tolerate, fail, unless_gone};
-use crate::mount_table::{self, Entry};
-use crate::{bundle, files};
+use crate::linux::files;
+use crate::linux::mount_table::{self, Entry};
+use crate::node::bundle;
 
 /// Whoever calls has a deadline of its own.
-const SYNC_LIMIT: Duration = Duration::from_secs(60);
+const SYNC_TIMEOUT: Duration = Duration::from_secs(60);
 const RISK: &str = "on a writable disk that another node could attach";
 
 /// The devices that stay with this node, whatever becomes of a pod.
@@ -73,7 +74,7 @@ pub(super) fn release(record: &Record, threads: &[Thread]) -> Result<()> {
     }
     let helper = Helper::new(c"shim:detach").keep([namespace.as_fd()]);
     let helper = helper.call(|| detach_volumes(&namespace, &own))?;
-    helper.answer_blocking(SYNC_LIMIT).context("sync and detach its volumes")
+    helper.answer_blocking(SYNC_TIMEOUT).context("sync and detach its volumes")
 }
 
 /// In a namespace that is neither the task's nor the host's, nobody will unmount even an idle disk.

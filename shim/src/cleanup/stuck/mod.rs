@@ -14,11 +14,11 @@ use procfs::FromRead;
 use procfs::process::Stat;
 
 use super::record::{Exit, Record};
+use crate::base::error::{Context, Result, unless_gone};
 use crate::cgroup::Cgroup;
 use crate::child::Helper;
-use crate::error::{Context, Result, unless_gone};
-use crate::files;
-use crate::identity::Identity;
+use crate::linux::files;
+use crate::linux::identity::Identity;
 
 pub struct Thread {
     pub pid: Pid,
@@ -63,9 +63,11 @@ pub fn abandon(record: &Record) -> Result<()> {
     if is_safe_to_move(&threads) {
         record.cgroup.evict()?;
     }
-    threads.iter().for_each(|thread| log::warn!("{}: abandoned {thread}", record.id));
+    for thread in &threads {
+        log::warn!("{}: abandoned {thread}", record.id);
+    }
     let processes: BTreeSet<_> = threads.iter().map(|thread| thread.pid).collect();
-    crate::counters::Counter::AbandonedProcesses.add(processes.len());
+    crate::base::counters::Counter::AbandonedProcesses.add(processes.len());
     Ok(())
 }
 
@@ -73,7 +75,9 @@ pub fn abandon(record: &Record) -> Result<()> {
 /// and would hang the node if a stuck thread had the first. Resetting the peak RSS takes it too.
 fn is_safe_to_move(threads: &[Thread]) -> bool {
     let probe = Helper::new(c"shim:probe").call(|| {
-        threads.iter().for_each(|thread| drop(fs::write(thread.file("clear_refs"), "5")));
+        for thread in threads {
+            let _ = fs::write(thread.file("clear_refs"), "5");
+        }
         Ok(())
     });
     let answer = probe.and_then(|probe| probe.answer_blocking::<()>(Duration::from_secs(2)));

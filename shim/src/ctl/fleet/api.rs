@@ -7,10 +7,10 @@ use serde_json::Value;
 use ureq::Agent;
 use ureq::tls::{Certificate, PemItem, RootCerts, TlsConfig, parse_pem};
 
-use crate::error::{Context, Error, Kind, Result};
+use crate::base::error::{Context, Error, Kind, Result};
 
 const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
-const LIMIT: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) struct Api {
     agent: Agent,
@@ -40,9 +40,9 @@ impl Api {
         let config = Agent::config_builder()
             .tls_config(tls.build())
             .http_status_as_error(false)
-            .timeout_connect(Some(LIMIT))
-            .timeout_recv_response(Some(LIMIT))
-            .timeout_recv_body(Some(LIMIT));
+            .timeout_connect(Some(TIMEOUT))
+            .timeout_recv_response(Some(TIMEOUT))
+            .timeout_recv_body(Some(TIMEOUT));
         let server = server
             .map_or_else(service_address, |server| Ok(server.trim_end_matches('/').into()))?;
         Ok(Self {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{SIGINT, SIGTERM, SigSet};
 
 use self::api::Api;
-use crate::error::Result;
+use crate::base::error::Result;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -47,12 +47,12 @@ pub(super) fn run(Options { job, api_server }: Options) -> Result<()> {
     }
 }
 
-/// Returns the last error once `limit` has passed.
-fn retry<T>(limit: Duration, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+/// Returns the last error once `max_wait` has passed.
+fn retry<T>(max_wait: Duration, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     let start = Instant::now();
     loop {
         match attempt() {
-            Err(_) if start.elapsed() < limit => sleep(Duration::from_millis(250)),
+            Err(_) if start.elapsed() < max_wait => sleep(Duration::from_millis(250)),
             result => return result,
         }
     }

@@ -17,13 +17,13 @@ use toml_edit::Item;
 
 use super::api::Api;
 use super::{retry, say};
+use crate::base::error::{Context, Error, Result, Tolerate, fail};
+use crate::base::names;
 use crate::ctl::config_file::ConfigFile;
 use crate::ctl::containerd::{self, Containerd, Dump, HANDLER};
 use crate::ctl::receipt::{self, Change, Receipt};
 use crate::ctl::running::Running;
 use crate::ctl::{Report, check, diagnosis, install, uninstall, upgrade};
-use crate::error::{Context, Error, Result, Tolerate, fail};
-use crate::names;
 
 pub(super) const READY: &str = "io.containerd.rust.v2/ready";
 /// The chart keeps its admission policy while any node has this label.
@@ -37,7 +37,7 @@ const MISSING: [&str; 2] = ["hostpath", "missing"];
 const TRUST: [&str; 2] = ["hostpath", "trust_annotation"];
 const TRUST_NOTE: &str = " # The Helm chart sets this while its admission policy is in force.";
 /// The API server may be what has just been restarted.
-const API_LIMIT: Duration = Duration::from_secs(60);
+const API_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -88,7 +88,7 @@ fn put_in_place(options: &Options, api: &Api, programs: &[Vec<u8>]) -> Result<()
     }
     if let Some(binding) = &options.policy {
         set_label(options, api, TRUSTING, true)?;
-        retry(API_LIMIT, || api.get(binding)).context("wait for the admission policy")?;
+        retry(API_TIMEOUT, || api.get(binding)).context("wait for the admission policy")?;
     }
     set_trust(options.policy.is_some())?;
     set_label(options, api, TRUSTING, options.policy.is_some())?;
@@ -282,5 +282,5 @@ fn is_loaded(containerd: &Containerd, with_handler: bool) -> Result<()> {
 
 fn set_label(options: &Options, api: &Api, label: &str, is_set: bool) -> Result<()> {
     let patch = json!({"metadata": {"labels": {label: is_set.then_some("true")}}});
-    retry(API_LIMIT, || api.patch(&format!("/api/v1/nodes/{}", options.node), &patch)).map(drop)
+    retry(API_TIMEOUT, || api.patch(&format!("/api/v1/nodes/{}", options.node), &patch)).map(drop)
 }

@@ -8,11 +8,11 @@ use serde_json::{Value, json};
 use super::api::Api;
 use super::node::{READY, TRUSTING};
 use super::{retry, say};
-use crate::error::{Context, Error, Result, fail};
+use crate::base::error::{Context, Error, Result, fail};
 
 /// So many nodes restart their containerd at once.
 const BATCH: usize = 10;
-const POD_LIMIT: Duration = Duration::from_secs(300);
+const POD_TIMEOUT: Duration = Duration::from_secs(300);
 
 struct Recall<'a> {
     api: &'a Api,
@@ -109,7 +109,7 @@ impl Recall<'_> {
     }
 
     fn finish(&self, pod: &str) -> Result<()> {
-        let ended = retry(POD_LIMIT, || {
+        let ended = retry(POD_TIMEOUT, || {
             let status = self.api.get(pod)?["status"].take();
             let has_ended = status["phase"] == "Succeeded" || status["phase"] == "Failed";
             has_ended.then_some(status).ok_or_else(|| Error::failed("its pod has not run"))

@@ -10,10 +10,10 @@ use runtime_spec::resources::Version;
 
 use super::filesystem::{self, set_bind_flags};
 use super::pivot::PRIVATE;
+use crate::base::error::{Context, Result, Tolerate};
 use crate::cgroup;
 use crate::engine::Launch;
 use crate::engine::root::{Make, Root};
-use crate::error::{Context, Result, Tolerate};
 use crate::sys::mount::Mount;
 
 /// The cgroup v2 hierarchy, or on v1 an empty tmpfs for [`fill`].
@@ -59,6 +59,7 @@ pub(super) fn fill(launch: &Launch, top: &Mount, flags: Flags) -> Result<()> {
     Ok(top.set_attributes(flags.attributes(), Depth::Top)?)
 }
 
+/// Each bind gets the flags, or a read-only mount would be writable below its top (CVE-2023-25809).
 fn bind(source: &Path, flags: Flags) -> Result<Mount> {
     let mount = Mount::bind(source, Depth::Top)?;
     set_bind_flags(&mount, flags)?;

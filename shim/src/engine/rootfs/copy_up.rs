@@ -10,8 +10,8 @@ use nix::fcntl::{self, AtFlags, OFlag};
 use nix::sys::stat::{self, FchmodatFlags, Mode, SFlag};
 use nix::unistd::{self, Gid, Uid};
 
+use crate::base::error::{Context, Result, fail};
 use crate::engine::root::file_type;
-use crate::error::{Context, Result, fail};
 
 const MAX_DEPTH: u32 = 128;
 const SAFELY: OFlag =

@@ -1,4 +1,5 @@
-//! The nodes and links in `/dev`, all made relative to descriptors inside the root.
+//! The nodes and links in `/dev`, all made relative to descriptors inside the root: `/dev` may be
+//! a link of the image's (CVE-2026-41579).
 
 use std::path::Path;
 
@@ -11,10 +12,10 @@ use runtime_spec::devices::DeviceNode;
 use runtime_spec::mount_options::Depth;
 use runtime_spec::namespaces::Kind;
 
+use crate::base::error::{Context, Result, Tolerate};
 use crate::child::Channel;
 use crate::engine::root::{Make, Root, file_type};
 use crate::engine::{Request, ask_for_fd};
-use crate::error::{Context, Result, Tolerate};
 use crate::sys::mount::Mount;
 
 const LINKS: &[(&str, &str)] = &[

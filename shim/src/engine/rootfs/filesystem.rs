@@ -6,7 +6,7 @@ use nix::errno::Errno;
 use nix::mount::{MntFlags, umount2};
 use runtime_spec::mount_options::{Depth, Flags, MountOptions};
 
-use crate::error::{Context, Error, Result, fail};
+use crate::base::error::{Context, Error, Result, fail};
 use crate::sys::mount::{self, Filesystem, Mount};
 
 /// fsconfig takes no longer value.
@@ -23,7 +23,7 @@ pub(super) fn create(
         opened => opened?,
     };
     let explain = |errno: Errno| match filesystem.complaint() {
-        Some(complaint) => Error::failed(format_args!("{complaint}: {}", Error::from(errno))),
+        Some(complaint) => Error::from(errno).during(complaint),
         None => errno.into(),
     };
     let set = |key: &str, value| {
@@ -33,7 +33,9 @@ pub(super) fn create(
     if !device.is_empty() {
         set("source", Some(device))?;
     }
-    options.flags.superblock_words().try_for_each(|word| set(word, None))?;
+    for word in options.flags.superblock_words() {
+        set(word, None)?;
+    }
     for word in &options.data {
         match word.split_once('=') {
             None => set(word, None)?,

@@ -9,9 +9,9 @@ use runtime_spec::Plan;
 use runtime_spec::mount_options::{Depth, Flags, MountOptions};
 
 use super::filesystem;
+use crate::base::error::{Context, Result, fail};
 use crate::engine::procfs::Procfs;
 use crate::engine::root::{Make, Root};
-use crate::error::{Context, Result, fail};
 use crate::sys::mount::Mount;
 
 struct Masks<'a> {

@@ -17,8 +17,8 @@ use runtime_spec::mount_options::{Depth, Flags};
 use super::Launch;
 use super::procfs::Procfs;
 use super::root::Root;
+use crate::base::error::{Context, Result, Tolerate};
 use crate::child::Channel;
-use crate::error::{Context, Result, Tolerate};
 use crate::sys::mount::{self, Mount};
 
 pub(super) struct Rootfs<'a> {

@@ -12,10 +12,10 @@ use runtime_spec::mounts::{self, Bind, Source};
 use runtime_spec::namespaces::Kind;
 
 use super::{Rootfs, cgroups, copy_up, filesystem};
+use crate::base::error::{Context, Result, Tolerate, fail};
 use crate::child::Channel;
 use crate::engine::root::{Make, Root, file_type};
 use crate::engine::{Fingerprint, Request, Role, ask_for_fd};
-use crate::error::{Context, Result, Tolerate, fail};
 use crate::sys::mount::{self, Mount};
 use crate::sys::security;
 
@@ -98,7 +98,10 @@ impl<'a> Rootfs<'a> {
         {
             options.data.push(format!("mode={:o}", stat::fstat(covered)?.st_mode & 0o7777));
         }
-        let target = covered.map_or_else(|| self.root.make(destination, Make::Directory), Ok)?;
+        let target = match covered {
+            Some(directory) => directory,
+            None => self.root.make(destination, Make::Directory)?,
+        };
 
         let label = self.launch.plan.mount_label.as_deref();
         let mount = if filesystem::has_long_value(device, &options) {
@@ -130,6 +133,7 @@ impl<'a> Rootfs<'a> {
                 .is_ok_and(|fs| fs.filesystem_type() == nix::sys::statfs::PROC_SUPER_MAGIC)
                 && stat::fstat(&mount).is_ok_and(|top| top.st_ino == PROC_ROOT_INODE)
         };
+        // Files of the image's could stand in for the labels that are set there (CVE-2019-16884).
         if !mounts::may_cover(&inside, inside == Path::new("/proc") && is_procfs()) {
             fail!("it cannot be mounted because {inside:?} is inside /proc");
         }
@@ -147,10 +151,9 @@ impl<'a> Rootfs<'a> {
     /// Propagation is set last, because attaching a mount changes it.
     fn finish(&mut self, planned: &'a mounts::Mount, mount: Mount) -> Result<()> {
         let options = &planned.options;
-        options
-            .propagation
-            .iter()
-            .try_for_each(|propagation| mount.set_propagation(*propagation))?;
+        for propagation in &options.propagation {
+            mount.set_propagation(*propagation)?;
+        }
         let mut recursive = options.recursive_flags;
         let is_read_only = options.flags.read_only() || recursive.read_only();
         // A new tmpfs has nothing below it yet.

@@ -12,10 +12,10 @@ use runtime_spec::Plan;
 use runtime_spec::mount_options::{Depth, MountOptions, Propagation};
 
 use super::filesystem;
+use crate::base::error::{Context, Result};
 use crate::engine::procfs::Procfs;
 use crate::engine::root::Root;
-use crate::error::{Context, Result};
-use crate::mount_table;
+use crate::linux::mount_table;
 use crate::sys::mount::Mount;
 
 const SLAVE: Propagation = Propagation { kind: libc::MS_SLAVE, depth: Depth::Top };
@@ -85,8 +85,14 @@ fn hide_host_interfaces(root: &Root, procfs: &Procfs) -> Result<()> {
 
 /// On the mount that holds `path`.
 fn set_propagation_around(path: &Path, propagation: Propagation) -> nix::Result<()> {
-    let mut attempts = path.ancestors().map(|ancestor| set_propagation(ancestor, propagation));
-    attempts.find(|set| *set != Err(Errno::EINVAL)).unwrap_or(Err(Errno::EINVAL))
+    for ancestor in path.ancestors() {
+        match set_propagation(ancestor, propagation) {
+            // It is no mount point.
+            Err(Errno::EINVAL) => {}
+            set => return set,
+        }
+    }
+    Err(Errno::EINVAL)
 }
 
 fn set_propagation(path: &Path, propagation: Propagation) -> nix::Result<()> {

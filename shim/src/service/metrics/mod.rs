@@ -21,8 +21,8 @@ use protobuf::well_known_types::any::Any;
 use runtime_spec::resources::Version;
 
 use super::any;
+use crate::base::error::{Error, Result, unless_gone};
 use crate::cgroup::Cgroup;
-use crate::error::{Error, Result, unless_gone};
 
 /// A cgroup's files. One that cannot be read fails the whole call, at its end.
 struct Files<'a> {

@@ -51,6 +51,11 @@ impl Error {
         Self { errno: Some(libc::EOWNERDEAD), ..Self::failed(message) }
     }
 
+    /// The same error, with what was being done in front.
+    pub fn during(self, doing: impl Display) -> Self {
+        Self { errno: self.errno, ..Self::new(self.kind, format_args!("{doing}: {self}")) }
+    }
+
     pub fn is_helper_lost(&self) -> bool {
         self.is(Errno::EOWNERDEAD)
     }
@@ -69,7 +74,7 @@ impl Error {
 
 /// Returns a failure, formatted as `format!` does.
 macro_rules! fail {
-    ($($format:tt)*) => { return Err($crate::error::Error::failed(format_args!($($format)*))) };
+    ($($format:tt)*) => { return Err($crate::base::error::Error::failed(format_args!($($format)*))) };
 }
 pub(crate) use fail;
 
@@ -97,6 +102,12 @@ impl From<procfs::ProcError> for Error {
     }
 }
 
+impl From<serde_json::Error> for Error {
+    fn from(error: serde_json::Error) -> Self {
+        if error.is_io() { io::Error::from(error).into() } else { Self::failed(error) }
+    }
+}
+
 macro_rules! convert {
     ($($source:ty => $kind:ident,)*) => {$(
         impl From<$source> for Error {
@@ -110,7 +121,6 @@ macro_rules! convert {
 convert! {
     protobuf::Error => Invalid,
     runtime_spec::Error => Invalid,
-    serde_json::Error => Failed,
     std::ffi::NulError => Invalid,
     ttrpc::Error => Failed,
     zvariant::Error => Failed,
@@ -131,10 +141,7 @@ pub trait Context<T> {
 
 impl<T, E: Into<Error>> Context<T> for Result<T, E> {
     fn context(self, doing: impl Display) -> Result<T> {
-        self.map_err(|error| {
-            let error = error.into();
-            Error { errno: error.errno, ..Error::new(error.kind, format_args!("{doing}: {error}")) }
-        })
+        self.map_err(|error| error.into().during(doing))
     }
 }
 

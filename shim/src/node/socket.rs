@@ -12,9 +12,9 @@ use nix::errno::Errno;
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr};
 use serde::{Deserialize, Serialize};
 
+use crate::base::error::{Context, Error, Result, Tolerate};
+use crate::base::names;
 use crate::child::readable_within;
-use crate::error::{Context, Error, Result, Tolerate};
-use crate::names;
 
 #[derive(Serialize, Deserialize)]
 pub struct Socket {

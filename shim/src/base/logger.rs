@@ -14,8 +14,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use nix::unistd;
 
-use crate::error::{Context, Result};
-use crate::names;
+use crate::base::error::{Context, Result};
+use crate::base::names;
 
 struct Logger {
     shim_id: String,
@@ -36,8 +36,8 @@ static SUBJECTS: RwLock<BTreeMap<String, Subject>> = RwLock::new(BTreeMap::new()
 static IS_SWEEPER: AtomicBool = AtomicBool::new(false);
 
 impl Subject {
-    pub fn from_annotations<'a>(find: impl Fn(&str) -> Option<&'a String>) -> Self {
-        let name = |key| find(&format!("io.kubernetes.cri.{key}"));
+    pub fn from_annotations(annotations: &BTreeMap<String, String>) -> Self {
+        let name = |key| annotations.get(&format!("io.kubernetes.cri.{key}"));
         let pod = name("sandbox-namespace").zip(name("sandbox-name"));
         let pod = pod.map(|(namespace, pod)| format!("{namespace}/{pod}"));
         Self { pod, container: name("container-name").cloned() }

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use nix::errno::Errno;
 use nix::unistd::Pid;
 
-use super::process::{Forked, IS_LENT, require_one_thread};
+use super::{Forked, IS_LENT, require_one_thread};
 
 type Body<'a> = &'a dyn Fn(&Forked) -> i32;
 

@@ -10,13 +10,13 @@ use nix::sys::signal::killpg;
 use nix::unistd::{Pid, getpgid};
 use procfs::FromRead;
 use procfs::process::Stat;
+use runtime_spec::mount_options::{Depth, Flags as MountFlags};
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Result, Tolerate, unless_gone};
-use crate::files;
+use crate::base::error::{Result, Tolerate, unless_gone};
+use crate::linux::files;
 use crate::sys::mount::Mount;
 use crate::sys::pidfd::Pidfd;
-use runtime_spec::mount_options::{Depth, Flags as MountFlags};
 
 pub const OWN_BINARY: &str = "/proc/self/exe";
 
@@ -100,8 +100,9 @@ impl BinaryId {
     }
 }
 
-/// Containers are forks of the shim, so its binary is within reach as `/proc/PID/exe`. Once the
-/// descriptor is closed this mount belongs to no namespace, and nobody can make it writable.
+/// Containers are forks of the shim, so its binary is within reach as `/proc/PID/exe`
+/// (CVE-2019-5736). Once the descriptor is closed this mount belongs to no namespace, and nobody can
+/// make it writable.
 pub fn read_only_binary(path: &Path) -> nix::Result<Mount> {
     let binary = Mount::bind(path, Depth::Top)?;
     binary.set_attributes(MountFlags::READ_ONLY.attributes(), Depth::Top).map(|()| binary)

@@ -6,13 +6,13 @@ use std::io::BufReader;
 use std::path::Path;
 
 use nix::unistd::Pid;
-use runtime_spec::hostpath::Sketch;
+use runtime_spec::hostpath::ConfigOutline;
 use runtime_spec::{MAX_JSON_BYTES, Plan};
 use serde::Deserialize;
 
-use crate::error::{Context, Result};
-use crate::files;
-use crate::logger::Subject;
+use crate::base::error::{Context, Result};
+use crate::base::logger::Subject;
+use crate::linux::files;
 
 /// Blocks, and allocates in proportion to the file, so it is for helpers.
 pub fn read_plan(bundle: &Path) -> Result<Plan> {
@@ -23,11 +23,11 @@ pub fn read_plan(bundle: &Path) -> Result<Plan> {
 }
 
 /// The same, for a config that may be refused, or too large.
-pub fn read_sketch(bundle: &Path) -> Result<Sketch> {
+pub fn read_outline(bundle: &Path) -> Result<ConfigOutline> {
     Ok(serde_json::from_reader(BufReader::new(File::open(bundle.join("config.json"))?))?)
 }
 
-/// The same, for the log alone.
+/// The same, for the log alone. Every `start` waits for this, so it reads no more than that.
 pub fn read_subject(bundle: &Path) -> Subject {
     #[derive(Deserialize)]
     struct Config {
@@ -35,8 +35,10 @@ pub fn read_subject(bundle: &Path) -> Subject {
     }
     let bytes =
         files::read_at_most(&bundle.join("config.json"), MAX_JSON_BYTES).unwrap_or_default();
-    let config = serde_json::from_slice::<Config>(&bytes);
-    config.map(|it| Subject::from_annotations(|key| it.annotations.get(key))).unwrap_or_default()
+    match serde_json::from_slice(&bytes) {
+        Ok(Config { annotations }) => Subject::from_annotations(&annotations),
+        Err(_) => Subject::default(),
+    }
 }
 
 /// Security agents read this file, and may be watching for it, so it appears whole.

@@ -5,8 +5,9 @@ use std::path::Path;
 use nix::errno::Errno;
 use runtime_spec::settings::{Layers, MAX_BYTES, Settings};
 
-use crate::error::{Context, Result, Tolerate};
-use crate::{files, names};
+use crate::base::error::{Context, Result, Tolerate};
+use crate::base::names;
+use crate::linux::files;
 
 /// `chosen` is the runtime option `ConfigPath`.
 pub fn read(chosen: Option<&Path>) -> Result<Settings> {

@@ -10,9 +10,10 @@ use nix::unistd;
 
 use super::procfs::Procfs;
 use super::{Joining, Launch, Request, Role, inside, labels, namespaces, streams};
+use crate::base::error::{Context, Result};
 use crate::child::Channel;
-use crate::error::{Context, Result};
-use crate::sys::process::{self, ForkOptions, Forked};
+use crate::sys::fork::{ForkOptions, Forked, fork};
+use crate::sys::process;
 
 pub(super) fn run(
     launch: &Launch,
@@ -32,7 +33,8 @@ pub(super) fn run(
     }
     raise_hard_limits(launch)?;
     unistd::setgroups(&[]).context("drop the supplementary groups")?;
-    // Inherited by the process, and the only thing between a neighbour and its memory.
+    // Inherited by the process, and the only thing between a neighbour and its memory and descriptors
+    // (CVE-2016-9962).
     prctl::set_dumpable(false)?;
 
     match launch.role {
@@ -48,14 +50,14 @@ pub(super) fn run(
         }
     }
 
-    let process = process::fork(ForkOptions { sibling: true, ..Default::default() }, &|forked| {
+    let process = fork(ForkOptions { sibling: true, ..Default::default() }, &|forked| {
         log::set_max_level(log::LevelFilter::Off);
         let Err(error) = inside::run(launch, forked, builder);
         builder.send_error(error);
         1
     })
     .context("fork into the container")?;
-    crate::crash::point("create-forked");
+    crate::base::crash::point("create-forked");
     builder.send(&Request::Forked(process.pid.as_raw()), &[process.as_fd()])
 }
 

@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use crate::error::{Context, Result, unless_gone};
+use crate::base::error::{Context, Result, unless_gone};
 
 /// A fifo is not waited for, and a terminal is not adopted.
 pub fn read_at_most(path: &Path, limit: usize) -> io::Result<Vec<u8>> {

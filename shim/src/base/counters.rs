@@ -6,8 +6,8 @@ use std::io::Write;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use crate::error::{Context, Result, unless_gone};
-use crate::names;
+use crate::base::error::{Context, Result, unless_gone};
+use crate::base::names;
 
 #[derive(Clone, Copy)]
 pub enum Counter {
