@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
 use containerd_shim_protos::bootstrap_api::{BootstrapParams, LogLevel};
+use nix::fcntl::AtFlags;
 use nix::unistd;
 use protobuf::Message;
 use protobuf::well_known_types::any::Any;
@@ -20,11 +21,9 @@ use crate::cgroup::Cgroup;
 use crate::child::Helper;
 use crate::cleanup::leftover;
 use crate::cleanup::record::RecordFile;
-use crate::linux::files::through;
 use crate::linux::identity::{OWN_BINARY, read_only_binary};
 use crate::node::socket;
 use crate::service::options::Options;
-use crate::sys::fork::Executable;
 use crate::{hostpath, sys};
 
 /// The first with `cgroup.kill`, and so with every other call that the engine is built on.
@@ -123,20 +122,18 @@ fn spawn_shim(flags: &Flags, parameters: &Parameters, socket: &Path) -> Result<(
         .map(|(name, value)| CString::new([name.into_vec(), value.into_vec()].join(&b'=')));
     let env = env.collect::<Result<Vec<_>, _>>()?;
 
-    let shim = Helper::new(c"containerd-shim").on_parent_death(None);
-    let shim = shim.borrowing_memory(true).spawn(|_, _| {
+    let shim = Helper::new(c"containerd-shim").on_parent_death(None).spawn(|_, _| {
         apply_shim_options(&parameters.options)?;
         let binary =
             read_only_binary(OWN_BINARY.as_ref()).context("bind the shim's binary read-only")?;
-        let path = CString::new(through(&binary.0).into_os_string().into_vec())?;
-        let program = Executable::new(path, args.clone(), env.clone());
         // containerd waits for the end of this command's output.
         let null = File::options().write(true).open("/dev/null")?;
         unistd::dup2_stdout(&null)?;
         unistd::dup2_stderr(&null)?;
         // Here, and not in the parent: containerd kills that if its client leaves, and runs no `delete`.
         let listener = socket::listen(socket)?;
-        let errno = unistd::dup2_stdin(listener).err().unwrap_or_else(|| program.execute());
+        let Err(errno) = unistd::dup2_stdin(listener)
+            .and_then(|()| unistd::execveat(&binary, c"", &args, &env, AtFlags::AT_EMPTY_PATH));
         let _ = fs::remove_file(socket);
         Err(errno).context("execute the shim")
     })?;

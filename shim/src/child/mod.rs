@@ -39,7 +39,6 @@ pub struct Helper<'a> {
     keep: Vec<BorrowedFd<'a>>,
     cgroup: Option<BorrowedFd<'a>>,
     on_parent_death: Option<Signal>,
-    borrows_memory: bool,
 }
 
 /// A running helper. Dropping it kills the helper and whatever it started in its process group.
@@ -52,8 +51,7 @@ pub struct Child {
 impl<'a> Helper<'a> {
     /// `name` shows in `ps` and in errors.
     pub fn new(name: &'static CStr) -> Self {
-        let on_parent_death = Some(SIGKILL);
-        Self { name, keep: Vec::new(), cgroup: None, on_parent_death, borrows_memory: false }
+        Self { name, keep: Vec::new(), cgroup: None, on_parent_death: Some(SIGKILL) }
     }
 
     pub fn keep(mut self, fds: impl IntoIterator<Item = BorrowedFd<'a>>) -> Self {
@@ -69,27 +67,17 @@ impl<'a> Helper<'a> {
         Self { on_parent_death, ..self }
     }
 
-    /// For work that never waits for its parent, which blocks until it is over. It spares a fork's
-    /// copy of the memory. If the helper is killed, the parent ends too.
-    pub fn borrowing_memory(self, borrows_memory: bool) -> Self {
-        Self { borrows_memory, ..self }
-    }
-
     /// Starts `work`. If it fails, its error is the next thing that the parent receives.
     pub fn spawn(self, work: impl Fn(&Forked, &Channel) -> Result<()>) -> nix::Result<Child> {
         let (ours, theirs) = Channel::pair()?;
         let parent = unistd::getpid();
-        let options = ForkOptions {
-            cgroup: self.cgroup,
-            sibling: false,
-            borrows_memory: self.borrows_memory,
-        };
+        let options = ForkOptions { cgroup: self.cgroup, sibling: false };
         let process = fork(options, &|forked| {
             if let Err(error) =
                 self.set_up(forked, &theirs, parent).and_then(|()| work(forked, &theirs))
             {
                 theirs.send_error(error);
-                if !self.borrows_memory && unistd::getpgrp() == unistd::getpid() {
+                if unistd::getpgrp() == unistd::getpid() {
                     // Takes along what the failed work left running, such as a hook's children.
                     let _ = kill(Pid::from_raw(0), SIGKILL);
                 }

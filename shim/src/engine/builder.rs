@@ -7,7 +7,6 @@ use nix::errno::Errno;
 use nix::unistd::Pid;
 use runtime_spec::hooks::Status;
 use runtime_spec::id_map::IdMaps;
-use runtime_spec::namespaces::Kind;
 
 use super::{
     Joining, Launch, Parked, Request, Role, devices, hooks, idmap, joiner, network, only_fd,
@@ -76,13 +75,9 @@ fn spawn_joiner(launch: &Launch, joining: Joining) -> Result<Child> {
             init.as_fd()
         }
     };
-    // In these two namespaces it has to wait for answers, and the kernel wants its memory unshared.
-    let namespaces = &launch.plan.namespaces;
-    let needs_own_memory = namespaces.has(Kind::User) || namespaces.has(Kind::Time);
     let spawn = |unified: Option<std::os::fd::OwnedFd>| {
         Helper::new(c"shim:enter")
             .keep(launch.streams.fds().chain([handle]))
-            .borrowing_memory(!needs_own_memory)
             .in_cgroup(unified.as_ref().map(AsFd::as_fd))
             .spawn(|forked, channel| joiner::run(launch, joining, forked, channel))
     };

@@ -21,7 +21,8 @@ pub(super) fn run(
     forked: &Forked,
     builder: &Channel,
 ) -> Result<()> {
-    // Standard error is the container's from here on, so nothing may log.
+    // Standard error is about to be the container's.
+    log::set_max_level(log::LevelFilter::Off);
     streams::connect_pipes(launch.streams)?;
     // Before any namespace: a new cgroup namespace is rooted wherever its maker is.
     if joining == Joining::AtBirth {
@@ -50,8 +51,7 @@ pub(super) fn run(
         }
     }
 
-    let process = fork(ForkOptions { sibling: true, ..Default::default() }, &|forked| {
-        log::set_max_level(log::LevelFilter::Off);
+    let process = fork(ForkOptions { cgroup: None, sibling: true }, &|forked| {
         let Err(error) = inside::run(launch, forked, builder);
         builder.send_error(error);
         1

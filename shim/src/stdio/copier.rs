@@ -18,7 +18,6 @@ use crate::base::error::{Context, Result};
 use crate::base::names;
 use crate::child::{self, Channel, Child, Helper};
 use crate::sys::fork::Forked;
-use crate::sys::process;
 
 /// For passing on what it holds, once its shim has gone.
 const LAST_WORDS: Duration = Duration::from_secs(1);
@@ -56,7 +55,6 @@ pub(super) fn spawn(name: &str, lanes: &Lanes) -> Result<Child> {
         let _ = child::show_as(names::COPIER.to_bytes());
         // Neither SIGPIPE nor the SIGTERM of a shutdown may cut its work short.
         SigSet::all().thread_block()?;
-        process::share_heap_among_threads();
         // Copies of its own, which its threads can close one by one.
         let mut own = Lanes::default();
         for (own, lane) in own.iter_mut().zip(lanes) {

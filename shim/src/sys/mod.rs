@@ -1,6 +1,5 @@
 //! The system calls that nix lacks, as thin safe wrappers. All `unsafe` in the product is here.
 
-mod arena;
 pub mod fork;
 pub mod io;
 pub mod mount;

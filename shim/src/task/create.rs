@@ -114,10 +114,7 @@ impl<'a> Site<'a> {
         saved::commit();
         let builder = Helper::new(c"shim:create")
             .keep(io.streams().fds())
-            .spawn(|forked, shim| {
-                forked.use_arena();
-                in_builder(self.shared, request, &self.file, io.streams(), shim)
-            })
+            .spawn(|_, shim| in_builder(self.shared, request, &self.file, io.streams(), shim))
             .context("fork")?;
         self.last_builder.set(Some(builder.process().as_fd().try_clone_to_owned()?));
         let built = Parked::take_over(builder.receive(BUILD_TIMEOUT).await?)?;

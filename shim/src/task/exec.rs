@@ -175,8 +175,7 @@ impl Task {
 
     fn spawn_exec_builder(&self, exec: &Process) -> Result<Child> {
         let init = self.init.live_handle()?;
-        let builder = Helper::new(c"shim:exec").keep([init.as_fd()]).spawn(|forked, shim| {
-            forked.use_arena();
+        let builder = Helper::new(c"shim:exec").keep([init.as_fd()]).spawn(|_, shim| {
             let plan = bundle::read_plan(&self.record.bundle)?;
             let process = plan.exec(&exec.held.get().spec).context("the process spec")?;
             engine::exec(&self.container(&plan), &init, &process, shim)?.hand_over(shim, ())

@@ -1,14 +1,10 @@
 //! Forking, and executing a program.
 
-#[cfg(target_arch = "x86_64")]
-mod vfork;
-
 use std::ffi::{CString, c_char};
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::ptr;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use nix::errno::Errno;
 use nix::sched::{CloneFlags, unshare};
@@ -27,10 +23,6 @@ pub struct ForkOptions<'a> {
     pub cgroup: Option<BorrowedFd<'a>>,
     /// Makes it a child of the caller's parent.
     pub sibling: bool,
-    /// Lends it the caller's memory instead of a copy, as `vfork` does. The caller
-    /// then sleeps until the child has ended or has executed a program.
-    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
-    pub borrows_memory: bool,
 }
 
 /// Proof of being in a child of [`fork`], which never returns to the frames that own its inherited
@@ -54,8 +46,6 @@ pub fn fork(options: ForkOptions, body: &dyn Fn(&Forked) -> i32) -> nix::Result<
         args.flags |= libc::CLONE_PARENT as u64;
         args.exit_signal = 0;
     }
-    #[cfg(target_arch = "x86_64")]
-    let clone = if options.borrows_memory { vfork::clone } else { clone };
     let pid = clone(&args, body)?;
     // SAFETY: CLONE_PIDFD has stored a new descriptor.
     Ok(Pidfd::from_parts(pid, unsafe { new_fd(pidfd) }?))
@@ -73,7 +63,8 @@ fn clone_args(flags: u64) -> libc::clone_args {
 }
 
 fn clone(args: &libc::clone_args, body: &dyn Fn(&Forked) -> i32) -> nix::Result<Pid> {
-    require_one_thread()?;
+    // With this flag it changes nothing, and fails if there is another thread.
+    unshare(CloneFlags::CLONE_THREAD)?;
     // SAFETY: `args` and what it points to outlive the call. Without CLONE_VM the child runs on its
     // own copy of memory, and with one thread in the caller no lock in that copy is held.
     match Errno::result(unsafe { libc::syscall(libc::SYS_clone3, args, size_of_val(args)) })? {
@@ -82,17 +73,8 @@ fn clone(args: &libc::clone_args, body: &dyn Fn(&Forked) -> i32) -> nix::Result<
     }
 }
 
-/// With this flag, `unshare` changes nothing, and fails if there is another thread.
-fn require_one_thread() -> nix::Result<()> {
-    unshare(CloneFlags::CLONE_THREAD)
-}
-
-/// Set while a child that has borrowed this memory may be halfway through changing it.
-static IS_LENT: AtomicBool = AtomicBool::new(false);
-
 impl Forked {
     pub fn exit(&self, code: i32) -> ! {
-        IS_LENT.store(false, SeqCst);
         // SAFETY: _exit runs no destructor or handler, so it touches no inherited state.
         unsafe { libc::_exit(code) }
     }
@@ -158,10 +140,8 @@ impl Executable {
     /// Returns only if it fails.
     pub fn execute(&self) -> Errno {
         let [(_, args), (_, env)] = &self.lists;
-        let was_lent = IS_LENT.swap(false, SeqCst);
         // SAFETY: both arrays end in null, and point to strings that `self` owns and never changes.
         unsafe { libc::execve(self.path.as_ptr(), args.as_ptr(), env.as_ptr()) };
-        IS_LENT.store(was_lent, SeqCst);
         Errno::last()
     }
 }
