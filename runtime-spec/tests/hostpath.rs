@@ -125,6 +125,8 @@ fn a_duration_is_read_as_go_writes_it() {
         ("0s", 0),
         ("500ms", 500),
         ("1.5s", 1500),
+        (".5s", 500),
+        ("1.s", 1000),
         ("1M30S", 90_000),
         ("0.5h", 1_800_000),
     ] {
@@ -135,7 +137,7 @@ fn a_duration_is_read_as_go_writes_it() {
             "{text}"
         );
     }
-    for text in ["", "10", "-1s", "s", "9000h", "99999999999999999999999h"] {
+    for text in ["", "10", "-1s", "s", "9000h", "18446744073709551615s1000ms"] {
         assert!(settings(format!("teardown.abandon_after = '{text}'")).is_err(), "{text}");
     }
 }

@@ -56,6 +56,10 @@ fn leave_shim(flags: &Flags, input: &[u8], bundle: &Path) -> Result<String> {
     check_real_root()?;
     let parameters = Parameters::decode(flags, input).context("runtime options")?;
 
+    // Another task's trouble must not stop this one. It comes first because it probes the sockets
+    // of dead shims: a new shim of the same name would take that for its client's leaving.
+    let _ = leftover::resume_all(bundle.parent().unwrap_or(bundle));
+
     let directory = parameters.socket_directory.as_deref();
     let conventional = socket::path_in(directory, &flags.address, &flags.namespace, &flags.id);
     let path = socket::choose(conventional, bundle, &flags.id);
@@ -63,8 +67,6 @@ fn leave_shim(flags: &Flags, input: &[u8], bundle: &Path) -> Result<String> {
     let address = format!("unix://{}", path.display());
     fs::write("address", &address).context("write the bundle's address file")?;
     spawn_shim(flags, &parameters, &path)?;
-    // While the shim starts up. Another task's trouble must not stop this one.
-    let _ = leftover::resume_all(bundle.parent().unwrap_or(bundle));
     Ok(address)
 }
 

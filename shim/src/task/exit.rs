@@ -46,8 +46,10 @@ impl Task {
             if !self.summary().has_own_pid_namespace {
                 self.kill_cgroup();
             }
-            // Usually it is, and one update of the record then says both.
-            self.note_if_cgroup_is_empty();
+            // Usually it is, and one update of the record then says both. An exec might yet enter it.
+            if self.execs.borrow().is_empty() {
+                self.note_if_cgroup_is_empty();
+            }
             self.update_record();
             crate::base::crash::point("exit-recorded");
 
