@@ -120,7 +120,7 @@ fn with_kubelet(
             ]);
         }
         if control_plane != ControlPlane::None {
-            cluster.await_success(&["wait", "--for=condition=Ready", "--timeout=1s", "node", NODE]);
+            cluster.await_ready_node();
         }
         if control_plane == ControlPlane::Whole {
             cluster.await_success(&["get", "serviceaccount", "default"]);
@@ -313,6 +313,20 @@ impl Cluster<'_> {
         });
     }
 
+    /// No pod exists yet, so a kubelet that dies is no fault of ours. Its unit would restart it too.
+    fn await_ready_node(&self) {
+        const READY: &str = "jsonpath={.items[*].status.conditions[?(@.type=='Ready')].status}";
+        wait_within(patience(), "the node is ready", || {
+            let ended = self.kubelet.borrow_mut().as_mut().unwrap().try_wait().unwrap();
+            if let Some(status) = ended {
+                crate::report(&format!("kubelet ended as it started ({status}), and runs again"));
+                self.start_kubelet();
+            }
+            let nodes = self.kubectl_command(&["get", "nodes", "-o", READY]).output().unwrap();
+            (nodes.stdout == b"True").then_some(())
+        });
+    }
+
     /// Has kubelet remove every pod.
     fn drain(&self) {
         shell(&format!("rm -f {MANIFESTS}/*"));
@@ -334,9 +348,12 @@ impl Drop for Cluster<'_> {
     fn drop(&mut self) {
         if thread::panicking() {
             let logs = &self.logs;
-            eprintln!("{}", shell(&format!("cd {logs:?}; grep -s '^[EF][0-9]' kube* | tail -n 8")));
-            let events = self.kubectl_command(&["events", "--types=Warning"]).output().unwrap();
-            eprintln!("{}", String::from_utf8_lossy(&events.stdout));
+            let errors = "grep -sE '^([EF][0-9]|panic|fatal)' kube* | tail -n 8";
+            eprintln!("{}", shell(&format!("cd {logs:?}; {errors}")));
+            for args in [["events", "--types=Warning"], ["get", "nodes"]] {
+                let output = self.kubectl_command(&args).output().unwrap();
+                eprintln!("{}", String::from_utf8_lossy(&output.stdout));
+            }
         }
         self.stop_kubelet();
         self.control_plane.iter_mut().for_each(end);
