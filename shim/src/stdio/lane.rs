@@ -167,8 +167,9 @@ impl Lane {
 
     /// Returns the buffer's new width, after a batch of `count` bytes.
     fn fit_buffer(&self, width: usize, count: usize) -> usize {
+        // A small write is never split between pages, so a full pipe can hold half its size.
         let wanted = match count {
-            _ if count >= FULL_BUFFER => BACKLOG,
+            _ if count >= FULL_BUFFER / 2 => BACKLOG,
             _ if count >= FIRST_BUFFER / 2 => width.max(FULL_BUFFER),
             _ => width.min(FULL_BUFFER),
         };
@@ -231,4 +232,22 @@ fn grow(pipe: &OwnedFd, size: usize) -> bool {
 
 fn null() -> Result<File> {
     File::options().write(true).open("/dev/null").context("open /dev/null")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Otherwise the pause after each batch would hold its writer to a pipeful at a time.
+    #[test]
+    fn a_pipe_found_full_grows_whatever_the_size_of_its_writes() {
+        for size in [1, 100, 2049, 4096] {
+            let (from, writer) = unistd::pipe2(OFlag::O_NONBLOCK).unwrap();
+            fcntl(&writer, FcntlArg::F_SETPIPE_SZ(FULL_BUFFER as i32)).unwrap();
+            while unistd::write(&writer, &vec![0; size]).is_ok() {}
+            let lane = Lane::new(from, None, Kind::ToFifo).unwrap();
+            lane.fit_buffer(FULL_BUFFER, sys::io::bytes_waiting(&writer).unwrap());
+            assert_eq!(capacity(&writer), BACKLOG, "with writes of {size} bytes");
+        }
+    }
 }
