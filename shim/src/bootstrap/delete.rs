@@ -53,7 +53,7 @@ pub(super) fn run(flags: &Flags) -> Result<()> {
                 tasks.push((other, record));
             }
         }
-        fs::remove_file(&socket).or_warn("remove the socket");
+        socket::remove(&socket).or_warn("remove the socket");
     }
     leftover::hand_over_and_wait(&tasks);
     if file.recover().is_ok_and(|record| record.is_none()) {

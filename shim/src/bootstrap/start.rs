@@ -55,18 +55,20 @@ fn leave_shim(flags: &Flags, input: &[u8], bundle: &Path) -> Result<String> {
     check_kernel()?;
     check_real_root()?;
     let parameters = Parameters::decode(flags, input).context("runtime options")?;
-
-    // Another task's trouble must not stop this one. It comes first because it probes the sockets
-    // of dead shims: a new shim of the same name would take that for its client's leaving.
-    let _ = leftover::resume_all(bundle.parent().unwrap_or(bundle));
-
     let directory = parameters.socket_directory.as_deref();
+    let bundles = bundle.parent().unwrap_or(bundle);
+
+    // Another task's trouble must not stop this one. These come first because they probe the sockets
+    // of dead shims: a new shim of the same name would take that for its client's leaving.
+    let _ = leftover::resume_all(bundles);
+    let _ = socket::sweep(directory.unwrap_or(names::SOCKETS).as_ref(), bundles);
+
     let conventional = socket::path_in(directory, &flags.address, &flags.namespace, &flags.id);
     let path = socket::choose(conventional, bundle, &flags.id);
     // The plain form is the one that every containerd takes, and gets each task its own `delete`.
     let address = format!("unix://{}", path.display());
     fs::write("address", &address).context("write the bundle's address file")?;
-    spawn_shim(flags, &parameters, &path)?;
+    spawn_shim(flags, &parameters, &path, bundle)?;
     Ok(address)
 }
 
@@ -99,7 +101,7 @@ impl Parameters {
     }
 }
 
-fn spawn_shim(flags: &Flags, parameters: &Parameters, socket: &Path) -> Result<()> {
+fn spawn_shim(flags: &Flags, parameters: &Parameters, socket: &Path, bundle: &Path) -> Result<()> {
     let mut args = vec![
         names::BINARY,
         "-namespace",
@@ -133,10 +135,10 @@ fn spawn_shim(flags: &Flags, parameters: &Parameters, socket: &Path) -> Result<(
         unistd::dup2_stdout(&null)?;
         unistd::dup2_stderr(&null)?;
         // Here, and not in the parent: containerd kills that if its client leaves, and runs no `delete`.
-        let listener = socket::listen(socket)?;
+        let listener = socket::listen(socket, bundle)?;
         let Err(errno) = unistd::dup2_stdin(listener)
             .and_then(|()| unistd::execveat(&binary, c"", &args, &env, AtFlags::AT_EMPTY_PATH));
-        let _ = fs::remove_file(socket);
+        let _ = socket::remove(socket);
         Err(errno).context("execute the shim")
     })?;
     // The channel closes when the shim is executed, or brings the reason why not.

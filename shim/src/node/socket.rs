@@ -1,9 +1,14 @@
 //! The shim's socket.
+//!
+//! containerd runs no `delete` for a shim that dies before it has connected, and only removes the
+//! bundle. So until its first client comes, a socket has a link to the bundle beside it, by which a
+//! later `start` finds it.
 
 use std::fs::{self, DirBuilder, Permissions};
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -15,6 +20,9 @@ use serde::{Deserialize, Serialize};
 use crate::base::error::{Context, Error, Result, Tolerate};
 use crate::base::names;
 use crate::child::readable_within;
+use crate::linux::files;
+
+const LINK_EXTENSION: &str = "bundle";
 
 #[derive(Serialize, Deserialize)]
 pub struct Socket {
@@ -38,14 +46,40 @@ pub fn choose(conventional: PathBuf, bundle: &Path, id: &str) -> PathBuf {
 }
 
 /// Replaces any socket of that name: its shim is dead, or has no task and ends by itself.
-pub fn listen(path: &Path) -> Result<UnixListener> {
+pub fn listen(path: &Path, bundle: &Path) -> Result<UnixListener> {
     let listen = || {
         DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path))?;
-        fs::remove_file(path).tolerate(Errno::ENOENT)?;
+        remove(path)?;
+        symlink(bundle, link_of(path))?;
         let listener = UnixListener::bind(path)?;
         fs::set_permissions(path, Permissions::from_mode(0o600)).map(|()| listener)
     };
-    listen().context(format_args!("listen on {path:?}"))
+    listen().inspect_err(|_| drop(remove(path))).context(format_args!("listen on {path:?}"))
+}
+
+/// The link goes last, so that a death in between leaves nothing that cannot be found.
+pub fn remove(path: &Path) -> io::Result<()> {
+    fs::remove_file(path).tolerate(Errno::ENOENT)?;
+    fs::remove_file(link_of(path)).tolerate(Errno::ENOENT).map(drop)
+}
+
+/// Removes the sockets that containerd has given up before connecting. It probes no other, as a
+/// shim with no task ends when its first client leaves.
+pub fn sweep(directory: &Path, bundles: &Path) -> Result<()> {
+    let is_link = |path: &PathBuf| path.extension().is_some_and(|end| end == LINK_EXTENSION);
+    // Another containerd's bundles may be out of sight.
+    let is_gone = |bundle: PathBuf| bundle.parent() == Some(bundles) && !bundle.exists();
+    for link in files::list(directory)?.into_iter().filter(is_link) {
+        if fs::read_link(&link).is_ok_and(is_gone) {
+            remove_if_abandoned(&link.with_extension(""));
+            let _ = fs::remove_file(link);
+        }
+    }
+    Ok(())
+}
+
+fn link_of(socket: &Path) -> PathBuf {
+    socket.with_extension(LINK_EXTENSION)
 }
 
 /// Whether the socket is there with no shim behind it. A stopped shim still counts as one.
@@ -59,7 +93,7 @@ pub fn is_abandoned(path: &Path) -> bool {
 
 pub fn remove_if_abandoned(path: &Path) {
     if connect(path).is_err_and(|errno| errno == Errno::ECONNREFUSED) {
-        fs::remove_file(path).or_warn("remove a dead shim's socket");
+        remove(path).or_warn("remove a dead shim's socket");
     }
 }
 
@@ -76,10 +110,15 @@ impl Socket {
         Ok(Self { path: path.to_owned(), inode: fs::metadata(path)?.ino() })
     }
 
+    /// From now on containerd runs `delete` if the shim dies.
+    pub fn note_client(&self) {
+        let _ = fs::remove_file(link_of(&self.path));
+    }
+
     /// Unless a later shim for the same task has taken the name.
     pub fn remove(&self) {
         if fs::metadata(&self.path).is_ok_and(|file| file.ino() == self.inode) {
-            fs::remove_file(&self.path).or_warn("remove the socket");
+            remove(&self.path).or_warn("remove the socket");
         }
     }
 }

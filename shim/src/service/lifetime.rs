@@ -61,6 +61,7 @@ impl Lifetime {
     }
 
     pub fn client_was_admitted(&self) {
+        self.saved.get().socket.note_client();
         self.note(|milestones| milestones.had_client = true);
     }
 

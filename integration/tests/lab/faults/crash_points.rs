@@ -99,6 +99,10 @@ fn at_every_point(effect: &str, check: impl Fn(Result<Life>, &Events)) {
             let life = Life::live(node, || _ = trigger.get_or_insert_with(arm));
             assert!(trigger.is_some_and(|it| it.has_fired()), "not reached: {:?}", life.err());
             check(life, &events);
+            // containerd may not have connected yet. Then it runs no `delete`, and a start cleans up.
+            if effect == "both" && case.point.starts_with("server-") {
+                node.launch(Spec::shell("true")).finish();
+            }
             before.assert_nothing_added(node);
             node.forget_container(ID);
         }

@@ -1,11 +1,13 @@
 //! A shim's death, or a hang-up, reaches nobody else.
 
 use std::fs;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
 
 use lab::direct::Shim;
 use lab::streams::{self, Io};
 use lab::task::{Status, Task};
-use lab::{Spec, ask, json, procs};
+use lab::{Spec, ask, json, procs, wait_until};
 use nix::sys::signal::{SIGHUP, SIGINT, SIGKILL, SIGPIPE, SIGSTOP, SIGTERM, SIGUSR1};
 
 use super::await_end;
@@ -146,6 +148,35 @@ fn a_task_named_like_a_stock_shims_group_leaves_that_shim_its_socket() {
         drop(tasks);
         // containerd 2.1's own shim leaves a group's socket behind.
         let _ = fs::remove_file(stock_socket);
+    });
+}
+
+#[test]
+fn the_next_start_removes_the_socket_of_a_shim_that_died_before_its_first_client() {
+    lab::test(|node| {
+        let start = || {
+            let bundle = node.write_bundle(node.draft(Spec::idle()));
+            let address = String::from_utf8(bundle.command(&["start"], b"").stdout).unwrap();
+            (bundle, address)
+        };
+        let (dead, address) = start();
+        let socket = Path::new(address.strip_prefix("unix://").unwrap());
+        let mut server = None;
+        wait_until("its server runs", || {
+            server = procs::shim_of(&dead.id).filter(|pid| procs::keeper_of(*pid).is_some());
+            server.is_some()
+        });
+        procs::kill_shim(server.unwrap());
+        wait_until("nothing listens", || UnixStream::connect(socket).is_err());
+        fs::remove_dir_all(&dead.path).unwrap();
+        assert!(socket.exists());
+
+        // The second start must leave the first one's socket alone.
+        let started = [start(), start()];
+        assert!(!socket.exists());
+        for (_bundle, address) in started {
+            assert!(procs::is_alive(Shim::connect(&address).pid()));
+        }
     });
 }
 
