@@ -1,7 +1,7 @@
 //! The shim's socket.
 //!
 //! containerd runs no `delete` for a shim that dies before it has connected, and only removes the
-//! bundle. So until its first client comes, a socket has a link to the bundle beside it, by which a
+//! bundle. So until its first call comes, a socket has a link to the bundle beside it, by which a
 //! later `start` finds it.
 
 use std::fs::{self, DirBuilder, Permissions};
@@ -71,8 +71,11 @@ pub fn sweep(directory: &Path, bundles: &Path) -> Result<()> {
     let is_gone = |bundle: PathBuf| bundle.parent() == Some(bundles) && !bundle.exists();
     for link in files::list(directory)?.into_iter().filter(is_link) {
         if fs::read_link(&link).is_ok_and(is_gone) {
-            remove_if_abandoned(&link.with_extension(""));
-            let _ = fs::remove_file(link);
+            let socket = link.with_extension("");
+            remove_if_abandoned(&socket);
+            if !socket.exists() {
+                let _ = fs::remove_file(link);
+            }
         }
     }
     Ok(())
@@ -111,14 +114,20 @@ impl Socket {
     }
 
     /// From now on containerd runs `delete` if the shim dies.
-    pub fn note_client(&self) {
-        let _ = fs::remove_file(link_of(&self.path));
+    pub fn remove_link(&self) {
+        if self.has_its_name() {
+            let _ = fs::remove_file(link_of(&self.path));
+        }
     }
 
-    /// Unless a later shim for the same task has taken the name.
     pub fn remove(&self) {
-        if fs::metadata(&self.path).is_ok_and(|file| file.ino() == self.inode) {
+        if self.has_its_name() {
             remove(&self.path).or_warn("remove the socket");
         }
+    }
+
+    /// A later shim for the same task may have taken it.
+    fn has_its_name(&self) -> bool {
+        fs::metadata(&self.path).is_ok_and(|file| file.ino() == self.inode)
     }
 }

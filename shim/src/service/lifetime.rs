@@ -19,6 +19,7 @@ const SECOND: Duration = Duration::from_secs(1);
 pub(super) struct Lifetime {
     saved: Saved<History>,
     clients: Cell<usize>,
+    has_been_called: Cell<bool>,
     changes: watch::Sender<()>,
 }
 
@@ -49,7 +50,12 @@ impl Lifetime {
                 Saved::new(ROOT, History { socket, milestones: Milestones::default() })
             }
         };
-        Ok(Self { saved, clients: 0.into(), changes: watch::Sender::new(()) })
+        Ok(Self {
+            saved,
+            clients: 0.into(),
+            has_been_called: false.into(),
+            changes: watch::Sender::new(()),
+        })
     }
 
     pub fn socket(&self) -> PathBuf {
@@ -61,8 +67,14 @@ impl Lifetime {
     }
 
     pub fn client_was_admitted(&self) {
-        self.saved.get().socket.note_client();
         self.note(|milestones| milestones.had_client = true);
+    }
+
+    /// A probe of the socket is a client too, but sends nothing.
+    pub fn client_called(&self) {
+        if !self.has_been_called.replace(true) {
+            self.saved.get().socket.remove_link();
+        }
     }
 
     pub fn client_left(&self) {

@@ -50,6 +50,7 @@ impl Savable for Call {
 }
 
 pub(super) fn take(shim: &Rc<Shim>, connection: &Rc<Connection>, frames: Vec<Frame>) {
+    shim.lifetime.client_called();
     for call in decode_all(connection, frames) {
         spawn_local(answer(shim.clone(), call, Rc::downgrade(connection), false));
     }
