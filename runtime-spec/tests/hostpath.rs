@@ -137,7 +137,9 @@ fn a_duration_is_read_as_go_writes_it() {
             "{text}"
         );
     }
-    for text in ["", "10", "-1s", "s", "9000h", "18446744073709551615s1000ms"] {
+    for text in
+        ["", "10", "-1s", "s", "9000h", "99999999999999999999999h", "18446744073709551615s1000ms"]
+    {
         assert!(settings(format!("teardown.abandon_after = '{text}'")).is_err(), "{text}");
     }
 }

@@ -98,9 +98,11 @@ fn at_every_point(effect: &str, check: impl Fn(Result<Life>, &Events)) {
             let mut trigger = (!case.is_after_start).then(arm);
             let life = Life::live(node, || _ = trigger.get_or_insert_with(arm));
             assert!(trigger.is_some_and(|it| it.has_fired()), "not reached: {:?}", life.err());
+            let died_before_connection =
+                life.as_ref().is_err_and(|error| error.message().contains("connection refused"));
             check(life, &events);
-            // containerd may not have connected yet. Then it runs no `delete`, and a start cleans up.
-            if effect == "both" && case.point.starts_with("server-") {
+            // Then containerd runs no `delete`, and the next start cleans up.
+            if died_before_connection {
                 node.launch(Spec::shell("true")).finish();
             }
             before.assert_nothing_added(node);
