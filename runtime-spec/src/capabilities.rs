@@ -6,9 +6,9 @@
 use std::collections::BTreeSet;
 
 use caps::Capability;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Capabilities {
     pub bounding: u64,
     pub effective: u64,

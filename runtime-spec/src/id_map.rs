@@ -3,17 +3,18 @@
 use std::fmt;
 
 use oci_spec::runtime::LinuxIdMapping;
+use serde::{Deserialize, Serialize};
 
 use crate::error::{Result, invalid};
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IdMaps {
     pub uids: IdMap,
     pub gids: IdMap,
 }
 
 /// Ranges of container id, host id and size, sorted so that equal maps compare equal.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IdMap(Vec<[u32; 3]>);
 
 impl IdMaps {

@@ -2,7 +2,7 @@
 //!
 //! - An OCI `config.json` becomes a [`Plan`]: everything the engine will do, already validated. A
 //!   field is carried into it, or refused by name, or, where runc ignores it too, listed in
-//!   [`Plan::ignored`].
+//!   [`Plan::ignored`]. Its [`Confinement`] is the part that execs need too.
 //! - [`settings`] reads the node's `config.toml`.
 //! - [`hostpath`] judges a bind source, from Kubernetes' manifests and CRI's annotations.
 
@@ -10,6 +10,7 @@
 
 pub mod capabilities;
 pub mod cgroup_path;
+mod confinement;
 pub mod device_program;
 pub mod devices;
 mod durations;
@@ -32,6 +33,7 @@ pub mod sysctl;
 pub mod tuning;
 pub mod unit_property;
 
+pub use confinement::Confinement;
 pub use error::{Error, Result};
 pub use json::MAX_JSON_BYTES;
 pub use plan::{Plan, check_id};

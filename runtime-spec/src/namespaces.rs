@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 
 use oci_spec::runtime as oci;
 pub use oci_spec::runtime::LinuxNamespaceType as Kind;
+use serde::{Deserialize, Serialize};
 
 use crate::error::{Result, invalid, unsupported};
 use crate::id_map::IdMaps;
 
-#[derive(Debug)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Namespaces {
     pub created: Vec<Kind>,
     pub joined: Vec<(Kind, PathBuf)>,

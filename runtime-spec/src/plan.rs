@@ -7,6 +7,7 @@ use oci_spec::runtime as oci;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use crate::confinement::Confinement;
 use crate::devices::{self, DeviceNode, DevicePolicy};
 use crate::error::{Result, invalid, look_up, unsupported};
 use crate::hooks::Hooks;
@@ -152,11 +153,17 @@ impl Plan {
         Ok(plan)
     }
 
-    /// Plans a further process in this container, from the JSON of an OCI process.
-    pub fn exec(&self, process: &[u8]) -> Result<Process> {
-        let process = Process::new(json::parse(process)?)?.inheriting(&self.process);
-        self.check_user(&process)?;
-        Ok(process)
+    /// This compiles the seccomp filter.
+    pub fn confinement(&self) -> Result<Confinement> {
+        let has_agent = self.seccomp.as_ref().is_some_and(|it| it.listener.is_some());
+        Ok(Confinement {
+            namespaces: self.namespaces.clone(),
+            seccomp: self.seccomp.as_ref().map(Seccomp::compile).transpose()?,
+            personality: self.personality,
+            memory_policy: self.memory_policy.clone(),
+            annotations: if has_agent { self.annotations.clone() } else { BTreeMap::new() },
+            init: Process { args: Vec::new(), env: Vec::new(), ..self.process.clone() },
+        })
     }
 
     /// The namespaces that must not be the host's, each with the field that would change the host.
@@ -222,7 +229,7 @@ impl Plan {
             return Err(invalid("hooks.createContainer", reason));
         }
         self.check_remounts()?;
-        self.check_user(&self.process)
+        self.process.user.check_mapped(self.namespaces.id_maps.as_ref())
     }
 
     /// Without `bind`, a remount changes a filesystem wherever else it is mounted too.
@@ -245,18 +252,6 @@ impl Plan {
             }
         }
         Ok(())
-    }
-
-    fn check_user(&self, process: &Process) -> Result<()> {
-        let Some(maps) = &self.namespaces.id_maps else { return Ok(()) };
-        let user = &process.user;
-        let gids = user.groups.iter().chain([&user.gid]).map(|gid| ("gid", &maps.gids, *gid));
-        match gids.chain([("uid", &maps.uids, user.uid)]).find(|(_, map, id)| !map.covers(*id)) {
-            Some((kind, _, id)) => {
-                Err(invalid("process.user", format_args!("{kind} {id} is not mapped")))
-            }
-            None => Ok(()),
-        }
     }
 }
 

@@ -5,16 +5,17 @@ use std::ffi::CString;
 use std::path::PathBuf;
 
 use oci_spec::runtime as oci;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::capabilities::{self, Capabilities};
 use crate::error::{Result, invalid, look_up};
 use crate::hooks::Hook;
+use crate::id_map::IdMaps;
 use crate::json::non_empty;
 use crate::paths;
 use crate::tuning::{self, Affinity, AffinityConfig, IoPriorityConfig, Scheduler, SchedulerConfig};
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Process {
     /// A path, or a name to look for in `PATH`.
     pub program: PathBuf,
@@ -38,7 +39,7 @@ pub struct Process {
     pub affinity: Affinity,
 }
 
-#[derive(Debug, Clone, Deserialize, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct User {
     pub uid: u32,
@@ -48,9 +49,9 @@ pub struct User {
     pub umask: Option<u32>,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Rlimit {
-    pub name: &'static str,
+    pub name: String,
     pub resource: u32,
     pub soft: u64,
     pub hard: u64,
@@ -160,19 +161,32 @@ impl User {
         }
         Ok(())
     }
+
+    /// `maps` are those of the container's user namespace, if it has one.
+    pub(crate) fn check_mapped(&self, maps: Option<&IdMaps>) -> Result<()> {
+        let Some(maps) = maps else { return Ok(()) };
+        let gids = self.groups.iter().chain([&self.gid]).map(|gid| ("gid", &maps.gids, *gid));
+        for (kind, map, id) in gids.chain([("uid", &maps.uids, self.uid)]) {
+            if !map.covers(id) {
+                return Err(invalid("process.user", format_args!("{kind} {id} is not mapped")));
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Rlimit {
     fn new(config: &RlimitConfig) -> Result<Self> {
         macro_rules! table {
-            ($($name:ident)*) => { &[$((stringify!($name), (stringify!($name), libc::$name))),*] };
+            ($($name:ident)*) => { &[$((stringify!($name), libc::$name)),*] };
         }
         let table = table!(
             RLIMIT_AS RLIMIT_CORE RLIMIT_CPU RLIMIT_DATA RLIMIT_FSIZE RLIMIT_LOCKS RLIMIT_MEMLOCK
             RLIMIT_MSGQUEUE RLIMIT_NICE RLIMIT_NOFILE RLIMIT_NPROC RLIMIT_RSS RLIMIT_RTPRIO
             RLIMIT_RTTIME RLIMIT_SIGPENDING RLIMIT_STACK
         );
-        let (name, resource) = look_up("process.rlimits type", table, &config.r#type)?;
+        let name = config.r#type.clone();
+        let resource = look_up("process.rlimits type", table, &name)?;
         if config.soft > config.hard {
             return Err(invalid("process.rlimits", format_args!("{name} has soft above hard")));
         }

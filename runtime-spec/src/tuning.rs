@@ -1,10 +1,10 @@
 //! Scheduler, I/O priority, CPU affinity, personality and memory policy, as the kernel takes them.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::error::{Result, invalid, look_up, look_up_flags};
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Scheduler {
     pub policy: u32,
     pub flags: u32,
@@ -73,7 +73,7 @@ pub(crate) fn io_priority(config: IoPriorityConfig) -> Result<u16> {
 }
 
 /// The CPUs an exec runs on before and after it enters the cgroup.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Affinity {
     pub initial: Option<BitSet>,
     pub r#final: Option<BitSet>,
@@ -110,7 +110,7 @@ pub(crate) fn personality(config: PersonalityConfig) -> Result<u32> {
     look_up("linux.personality.domain", &[("LINUX", 0), ("LINUX32", 8)], &config.domain)
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct MemoryPolicy {
     /// The mode together with its flags.
     pub mode: u32,
@@ -152,7 +152,7 @@ impl MemoryPolicy {
 }
 
 /// A set of CPUs or memory nodes, in the kernel's layout.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BitSet(Vec<u64>);
 
 impl BitSet {

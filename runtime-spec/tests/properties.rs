@@ -11,7 +11,7 @@ use proptest::test_runner::{Config, RngSeed};
 use runtime_spec::devices::{DevicePolicy, DeviceRule};
 use runtime_spec::mount_options::MountOptions;
 use runtime_spec::resources::{Current, Version};
-use runtime_spec::{Plan, device_program};
+use runtime_spec::{Confinement, Plan, device_program};
 use serde_json::{Value, json};
 
 /// A config that uses every field, for damaging.
@@ -166,6 +166,15 @@ fn run_program(program: &[[u8; 8]], context: [u32; 3]) -> bool {
     }
 }
 
+#[test]
+fn a_confinement_loses_nothing_on_its_way_to_the_shim() {
+    let plan = Plan::new(full_config().to_string().as_bytes(), Path::new("/")).unwrap();
+    let sent = plan.confinement().unwrap();
+    let received: Confinement =
+        serde_json::from_slice(&serde_json::to_vec(&sent).unwrap()).unwrap();
+    assert_eq!(format!("{received:?}"), format!("{sent:?}"));
+}
+
 proptest! {
     #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
@@ -184,8 +193,7 @@ proptest! {
             config.pointer_mut(place.get::<String>(&places)).into_iter().for_each(|member| *member = value.clone());
             let planned = Plan::new(config.to_string().as_bytes(), Path::new("/")).and_then(|plan| {
                 device_program::compile(&plan.device_policy);
-                plan.seccomp.as_ref().map(|seccomp| seccomp.filter.compile()).transpose()?;
-                plan.exec(config["process"].to_string().as_bytes())?;
+                plan.confinement()?.exec(config["process"].to_string().as_bytes())?;
                 plan.resources.writes(Version::V2, &Current::default())?;
                 plan.resources.writes(Version::V1, &Current::default())
             });

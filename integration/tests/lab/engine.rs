@@ -98,16 +98,34 @@ fn an_exec_that_says_nothing_is_confined_like_init() {
         let task = node.launch(spec);
         task.streams.stdout.wait_for("waiting");
         let bare = json!({"args": ["/bin/payload", "report"], "cwd": "/"});
-        let as_exec = task.try_exec(bare, Io::default()).unwrap().finish().success();
-        let as_init = task.streams.stdout.so_far().replace("waiting", "");
-        let [as_init, as_exec] = [as_init, as_exec].map(|text| {
+        let parse = |text: String| {
             let mut report: BTreeMap<String, String> = serde_json::from_str(&text).unwrap();
             // Init's report comes from its shell's child.
             report.retain(|key, _| !key.starts_with("env") && key != "leads its session");
             report
-        });
+        };
+        let as_exec =
+            || parse(task.try_exec(bare.clone(), Io::default()).unwrap().finish().success());
+        let as_init = parse(task.streams.stdout.so_far().replace("waiting", ""));
         assert_eq!(as_init["status CapEff"], "0000000000000020");
-        assert_eq!(as_exec, as_init);
+        assert_eq!(as_exec(), as_init);
+        // So the next can only be built from what the shim has kept.
+        std::fs::remove_file(node.bundle(task.id()).join("config.json")).unwrap();
+        assert_eq!(as_exec(), as_init);
+    });
+}
+
+#[test]
+fn execs_are_confined_alike_when_their_plan_is_too_large_to_keep() {
+    lab::test(|node| {
+        let unknown: Vec<_> = (0..10_000).map(|number| format!("CAP_UNKNOWN_{number}")).collect();
+        let sets = json!({"bounding": ["CAP_KILL"], "inheritable": unknown});
+        let task = node.launch(Spec::idle().set("process.capabilities", sets));
+        let bare = json!({"args": ["/bin/grep", "CapBnd", "/proc/self/status"], "cwd": "/"});
+        for _ in 0..2 {
+            let exec = task.try_exec(bare.clone(), Io::default()).unwrap();
+            assert_eq!(exec.finish().success(), "CapBnd:\t0000000000000020\n");
+        }
     });
 }
 

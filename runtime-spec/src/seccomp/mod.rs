@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 pub use oci_spec::runtime::LinuxSeccompOperator as Operator;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 pub use self::bpf::Instruction;
 use self::syscalls::Abi;
@@ -23,6 +23,14 @@ pub struct Seccomp {
     pub listener: Option<Listener>,
 }
 
+/// A profile as the kernel takes it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Program {
+    pub code: Vec<Instruction>,
+    pub flags: u32,
+    pub listener: Option<Listener>,
+}
+
 #[derive(Debug)]
 pub struct Filter {
     pub default_action: Action,
@@ -31,7 +39,7 @@ pub struct Filter {
     pub rules: Vec<Rule>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Listener {
     pub socket: PathBuf,
     pub metadata: String,
@@ -158,6 +166,11 @@ impl Seccomp {
             None
         };
         Ok(Some(Self { filter: Filter { default_action, abis, rules }, flags, listener }))
+    }
+
+    pub(crate) fn compile(&self) -> Result<Program> {
+        let code = self.filter.compile()?;
+        Ok(Program { code, flags: self.flags, listener: self.listener.clone() })
     }
 }
 

@@ -5,12 +5,13 @@ use std::os::fd::AsFd;
 
 use nix::errno::Errno;
 use nix::unistd::Pid;
+use runtime_spec::Plan;
 use runtime_spec::hooks::Status;
 use runtime_spec::id_map::IdMaps;
 
 use super::{
-    Joining, Launch, Parked, Request, Role, devices, hooks, idmap, joiner, network, only_fd,
-    seccomp, streams,
+    Container, Joining, Launch, Parked, Request, Role, Setup, devices, hooks, idmap, joiner,
+    labels, network, only_fd, seccomp, streams,
 };
 use crate::base::crash;
 use crate::base::error::{Context, Error, Result, fail};
@@ -27,9 +28,13 @@ struct NewProcess {
 }
 
 pub(super) fn build(launch: &Launch) -> Result<Parked> {
-    let cgroup = launch.container.cgroup;
+    let Container { id, cgroup, annotations, .. } = *launch.container;
+    labels::check_available(launch.process)?;
+    if let Some(sets) = launch.process.capabilities.as_ref().filter(|it| !it.unknown.is_empty()) {
+        log::warn!("{id}: ignoring unknown capabilities {:?}", sets.unknown);
+    }
     let placeholder = match launch.role {
-        Role::Init { limits, .. } => cgroup.create(limits, &launch.plan.annotations)?,
+        Role::Init(setup) => cgroup.create(setup.limits, annotations)?,
         Role::Exec { .. } => None,
     };
     crash::point("launch-cgroup");
@@ -44,7 +49,7 @@ pub(super) fn build(launch: &Launch) -> Result<Parked> {
         serve_process(launch, new)
     });
     parked.map_err(|error| match launch.role {
-        Role::Init { .. } if cgroup.oom_kills().is_ok_and(|kills| kills > 0) => {
+        Role::Init(_) if cgroup.oom_kills().is_ok_and(|kills| kills > 0) => {
             Error::failed("container init was OOM-killed (memory limit too low?)")
         }
         _ => error,
@@ -67,7 +72,7 @@ fn fork_into_container(launch: &Launch) -> Result<NewProcess> {
 fn spawn_joiner(launch: &Launch, joining: Joining) -> Result<Child> {
     let cgroup = launch.container.cgroup;
     let handle = match launch.role {
-        Role::Init { procfs, .. } => procfs.as_fd(),
+        Role::Init(setup) => setup.procfs.as_fd(),
         Role::Exec { init } => {
             if let Some(cpus) = &launch.process.affinity.initial {
                 sys::process::set_affinity(cpus).context("set the initial CPU affinity")?;
@@ -91,7 +96,7 @@ fn spawn_joiner(launch: &Launch, joining: Joining) -> Result<Child> {
 
 /// Returns once the joiner has forked the process, and is gone.
 fn serve_joiner(launch: &Launch, joining: Joining, joiner: Child) -> Result<NewProcess> {
-    let namespaces = &launch.plan.namespaces;
+    let namespaces = &launch.confinement.namespaces;
     // The joiner is our child and not yet reaped, so its pid is safe to use.
     let pid = joiner.process().pid;
     let mut maps = namespaces.id_maps.clone();
@@ -131,28 +136,31 @@ fn serve_process(
     launch: &Launch,
     NewProcess { process, channel, maps }: NewProcess,
 ) -> Result<Parked> {
-    let (plan, mut console) = (launch.plan, None);
+    let mut console = None;
     // Once init has pivoted, the container may be able to speak for it. It gets no more mounts.
-    let mut mounting = matches!(launch.role, Role::Init { .. });
+    let mut mounting = match launch.role {
+        Role::Init(setup) => Some(setup),
+        Role::Exec { .. } => None,
+    };
     loop {
         let Some((request, fds)) = channel.receive()? else {
             let status = process.get().reap()?;
             fail!("the process ended with status {status} while it was being set up");
         };
         let mut answer = None;
-        match (request, launch.role) {
-            (Request::OpenSource(index), _) if mounting => {
+        match (request, mounting) {
+            (Request::OpenSource(index), Some(Setup { plan, .. })) => {
                 answer = Some(idmap::open_source(plan, index, process.get())?.0);
             }
-            (Request::MakeDevice(index), _) if mounting => {
+            (Request::MakeDevice(index), Some(Setup { plan, .. })) => {
                 let Some((node, maps)) = plan.device_nodes.get(index).zip(maps.as_ref()) else {
                     fail!("device {index} is not one of a user namespace");
                 };
                 let made = devices::mount_of(node, maps);
                 answer = Some(made.context(format_args!("create device {:?}", node.path))?.0);
             }
-            (Request::Mounted, Role::Init { limits, .. }) if mounting => {
-                mounting = false;
+            (Request::Mounted, Some(Setup { plan, limits, .. })) => {
+                mounting = None;
                 crash::point("create-mounts");
                 // Limits wait until now because device rules could forbid making the nodes. Hooks
                 // follow them because they may allow more devices.
@@ -162,7 +170,7 @@ fn serve_process(
                 }
                 network::move_devices(&plan.net_devices, process.get())?;
                 crash::point("create-limits");
-                run_runtime_hooks(launch, process.get().pid)?;
+                run_runtime_hooks(launch.container, plan, process.get().pid)?;
             }
             (Request::OpenNull, _) => {
                 answer = Some(devices::open_null().context("make a null device")?);
@@ -179,8 +187,8 @@ fn serve_process(
     }
 }
 
-fn run_runtime_hooks(launch: &Launch, pid: Pid) -> Result<()> {
-    let state = || launch.container.state(Status::Creating, Some(pid));
-    hooks::run_on_host("prestart", &launch.plan.hooks.prestart, state)?;
-    hooks::run_on_host("createRuntime", &launch.plan.hooks.create_runtime, state)
+fn run_runtime_hooks(container: &Container, plan: &Plan, pid: Pid) -> Result<()> {
+    let state = || container.state(Status::Creating, Some(pid));
+    hooks::run_on_host("prestart", &plan.hooks.prestart, state)?;
+    hooks::run_on_host("createRuntime", &plan.hooks.create_runtime, state)
 }

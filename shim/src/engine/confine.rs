@@ -12,6 +12,7 @@ use nix::unistd::{self, Gid, Uid};
 use runtime_spec::capabilities::Capabilities;
 use runtime_spec::namespaces::Kind;
 use runtime_spec::process::User;
+use runtime_spec::seccomp::Program;
 
 use super::{Launch, Request, Role, program, seccomp};
 use crate::base::error::{Context, Result, Tolerate, fail};
@@ -49,7 +50,8 @@ pub(super) fn apply(launch: &Launch, builder: &Channel) -> Result<Executable> {
     // Where the spec says nothing, root keeps everything and any other user nothing.
     let nothing = (spec.user.uid != 0).then(Capabilities::default);
     let capabilities = spec.capabilities.as_ref().or(nothing.as_ref());
-    let filter = launch.seccomp.as_ref().filter(|_| filter_after_start(launch).is_none());
+    let filter =
+        launch.confinement.seccomp.as_ref().filter(|_| filter_after_start(launch).is_none());
     let needs_admin = filter.is_some() && !spec.no_new_privileges;
     if let Some(sets) = capabilities {
         set_capabilities(sets, needs_admin).context("set process.capabilities")?;
@@ -74,11 +76,7 @@ pub(super) fn apply(launch: &Launch, builder: &Channel) -> Result<Executable> {
 }
 
 /// With `borrower`, CAP_SYS_ADMIN is in force just for the load, and then exactly those sets are.
-fn load_filter(
-    filter: &seccomp::Program,
-    borrower: Option<&Capabilities>,
-    builder: &Channel,
-) -> Result<()> {
+fn load_filter(filter: &Program, borrower: Option<&Capabilities>, builder: &Channel) -> Result<()> {
     let borrower = borrower.filter(|sets| sets.effective & sets.permitted & SYS_ADMIN == 0);
     let set_with = |extra: u64| match borrower {
         Some(Capabilities { effective, permitted, inheritable, .. }) => {
@@ -87,7 +85,7 @@ fn load_filter(
         None => Ok(()),
     };
     set_with(SYS_ADMIN).context("take CAP_SYS_ADMIN to load linux.seccomp")?;
-    if let Some(listener) = filter.load()? {
+    if let Some(listener) = seccomp::load(filter)? {
         // At once, as any call may now wait for the agent. The builder fetches the listener, since
         // sendmsg is such a call, and the execve closes our copy.
         builder.send_short(&Request::Listening(listener.into_raw_fd()))?;
@@ -97,9 +95,9 @@ fn load_filter(
 
 /// A filter that takes no privilege to load and has no listener to hand over. It can wait until
 /// only `execve` is left, and must: runc then needs not even `read` of it.
-pub(super) fn filter_after_start<'a>(launch: &'a Launch) -> Option<&'a seccomp::Program> {
-    let listens = launch.plan.seccomp.as_ref().is_some_and(|it| it.listener.is_some());
-    launch.seccomp.as_ref().filter(|_| launch.process.no_new_privileges && !listens)
+pub(super) fn filter_after_start<'a>(launch: &'a Launch) -> Option<&'a Program> {
+    let filter = launch.confinement.seccomp.as_ref();
+    filter.filter(|it| launch.process.no_new_privileges && it.listener.is_none())
 }
 
 /// Keyrings have no namespace, so without this the container would hold the shim's.
@@ -112,10 +110,9 @@ pub(super) fn join_keyring(launch: &Launch) -> Result<()> {
     }
     let name = CString::new(format!("_ses.{}", launch.container.id))?;
     let joined = security::join_session_keyring(&name).tolerate(Errno::ENOSYS);
-    if let (Some(key), Role::Init { .. }) = (joined.context("join a session keyring")?, launch.role)
-    {
+    if let (Some(key), Role::Init(_)) = (joined.context("join a session keyring")?, launch.role) {
         // So that an exec can find it by name.
-        let mapped = launch.plan.namespaces.has(Kind::User);
+        let mapped = launch.confinement.namespaces.has(Kind::User);
         let search = if mapped { OTHERS_MAY_SEARCH } else { OWNER_MAY_SEARCH };
         security::set_key_permissions(key, DEFAULT_PERMISSIONS | search)
             .context("share the keyring")?;
@@ -125,7 +122,7 @@ pub(super) fn join_keyring(launch: &Launch) -> Result<()> {
 
 /// All of these may need a capability, and the seccomp profile may forbid them.
 fn tune(launch: &Launch) -> Result<()> {
-    let (plan, spec) = (launch.plan, launch.process);
+    let (confinement, spec) = (launch.confinement, launch.process);
     for limit in &spec.rlimits {
         process::rlimit(limit.resource, Some([limit.soft, limit.hard]))
             .context(format_args!("set {}", limit.name))?;
@@ -136,10 +133,10 @@ fn tune(launch: &Launch) -> Result<()> {
     if let Some(priority) = spec.io_priority {
         process::set_io_priority(priority).context("set process.ioPriority")?;
     }
-    if let Some(domain) = plan.personality {
+    if let Some(domain) = confinement.personality {
         process::set_personality(domain).context("set linux.personality")?;
     }
-    if let Some(policy) = &plan.memory_policy {
+    if let Some(policy) = &confinement.memory_policy {
         process::set_memory_policy(policy).context("set linux.memoryPolicy")?;
     }
     Ok(())
@@ -162,7 +159,8 @@ fn become_user(user: &User, launch: &Launch) -> Result<()> {
     match unistd::setgroups(&groups) {
         // A joined user namespace may forbid the call. The joiner has already dropped every group.
         Err(Errno::EPERM)
-            if launch.plan.namespaces.has(Kind::User) && groups.iter().all(|g| *g == gid) => {}
+            if launch.confinement.namespaces.has(Kind::User)
+                && groups.iter().all(|g| *g == gid) => {}
         set => set.context("set process.user.additionalGids")?,
     }
     unistd::setresgid(gid, gid, gid).context(format_args!("set gid {gid}"))?;

@@ -22,8 +22,8 @@ const NO_TIMEOUT: Duration = Duration::MAX;
 
 /// Writes the maps of a new user namespace, or checks those of a joined one, and returns them.
 pub(super) fn settle(joiner: Pid, launch: &Launch) -> Result<IdMaps> {
-    let namespaces = &launch.plan.namespaces;
-    let is_new = matches!(launch.role, Role::Init { .. }) && namespaces.creates(Kind::User);
+    let namespaces = &launch.confinement.namespaces;
+    let is_new = matches!(launch.role, Role::Init(_)) && namespaces.creates(Kind::User);
     if let Some(maps) = namespaces.id_maps.as_ref().filter(|_| is_new) {
         return write(joiner, maps).map(|()| maps.clone());
     }

@@ -11,10 +11,9 @@ use runtime_spec::hooks::Status;
 use runtime_spec::namespaces::Kind;
 use runtime_spec::tuning::BitSet;
 
-use super::procfs::Procfs;
 use super::root::{Make, Root};
 use super::rootfs::Rootfs;
-use super::{Launch, Request, Role, ask, confine, hooks, labels, network, program, streams};
+use super::{Launch, Request, Role, Setup, ask, confine, hooks, labels, network, program, streams};
 use crate::base::error::{Context, Result, Tolerate};
 use crate::child::Channel;
 use crate::sys::fork::Forked;
@@ -28,7 +27,7 @@ pub(super) fn run(launch: &Launch, forked: &Forked, builder: &Channel) -> Result
     unistd::setsid()?;
     set_affinity(launch).context("set the CPU affinity")?;
     match launch.role {
-        Role::Init { procfs, .. } => set_up_container(launch, procfs, builder)?,
+        Role::Init(setup) => set_up_container(launch, setup, builder)?,
         Role::Exec { .. } => {
             confine::join_keyring(launch)?;
             streams::finish(launch, &Root::current()?, builder)?;
@@ -54,15 +53,15 @@ fn set_affinity(launch: &Launch) -> nix::Result<()> {
     }
 }
 
-fn set_up_container(launch: &Launch, procfs: &Procfs, builder: &Channel) -> Result<()> {
-    let plan = launch.plan;
+fn set_up_container(launch: &Launch, setup: &Setup, builder: &Channel) -> Result<()> {
+    let Setup { plan, procfs, .. } = setup;
     labels::while_creating_keys(launch.process, procfs, || confine::join_keyring(launch))?;
     if plan.namespaces.creates(Kind::Network) {
         network::raise_loopback()?;
     }
 
     // Before the pivot: in a user namespace, proc and sysfs mount only while the host's are visible.
-    let mut rootfs = Rootfs::assemble(launch, procfs, builder)?;
+    let mut rootfs = Rootfs::assemble(launch.container, setup, builder)?;
     ask(builder, Request::Mounted, &[])?;
     // These hooks run in the container's namespaces, but are the host's programs.
     unistd::fchdir(&rootfs.root)?;

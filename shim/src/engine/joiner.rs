@@ -9,7 +9,7 @@ use nix::sys::prctl;
 use nix::unistd;
 
 use super::procfs::Procfs;
-use super::{Joining, Launch, Request, Role, inside, labels, namespaces, streams};
+use super::{Joining, Launch, Request, Role, Setup, inside, labels, namespaces, streams};
 use crate::base::error::{Context, Result};
 use crate::child::Channel;
 use crate::sys::fork::{ForkOptions, Forked, fork};
@@ -39,14 +39,14 @@ pub(super) fn run(
     prctl::set_dumpable(false)?;
 
     match launch.role {
-        Role::Init { procfs, .. } => {
-            namespaces::enter_planned(launch.plan, builder)?;
+        Role::Init(Setup { plan, procfs, .. }) => {
+            namespaces::enter_planned(plan, builder)?;
             forked.close_all_except(&[builder.as_fd(), procfs.as_fd()])?;
         }
         Role::Exec { init } => {
             // Labels wait for the next execve, so they are set while /proc can still be trusted.
             labels::set_for_exec(launch.process, &Procfs::host()?)?;
-            namespaces::enter_those_of(init, launch.plan, builder)?;
+            namespaces::enter_those_of(init, &launch.confinement.namespaces, builder)?;
             forked.close_all_except(&[builder.as_fd()])?;
         }
     }

@@ -3,25 +3,24 @@
 use std::fs;
 use std::path::Path;
 
-use runtime_spec::Plan;
 use runtime_spec::process::Process;
 
 use super::procfs::Procfs;
 use crate::base::error::{Context, Result, fail};
 
 /// Without this check a label could be taken in by another security module, or by none.
-pub(super) fn check_available(plan: &Plan, process: &Process) -> Result<()> {
+pub(super) fn check_available(process: &Process) -> Result<()> {
     if apparmor_profile(process).is_some() && !has_apparmor() {
         fail!("process.apparmorProfile is set, but AppArmor is not enabled on this host");
     }
-    let labels =
-        [("process.selinuxLabel", &process.selinux_label), ("linux.mountLabel", &plan.mount_label)];
-    match labels.iter().find(|(_, label)| label.is_some()) {
-        Some((field, _)) if !Path::new("/sys/fs/selinux/enforce").exists() => {
-            fail!("{field} is set, but SELinux is not enabled on this host")
-        }
-        _ => Ok(()),
+    check_selinux("process.selinuxLabel", process.selinux_label.as_deref())
+}
+
+pub(super) fn check_selinux(field: &str, label: Option<&str>) -> Result<()> {
+    if label.is_some() && !Path::new("/sys/fs/selinux/enforce").exists() {
+        fail!("{field} is set, but SELinux is not enabled on this host");
     }
+    Ok(())
 }
 
 /// They take effect at the next `execve`, in this process or one that it forks.

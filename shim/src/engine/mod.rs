@@ -30,14 +30,14 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use nix::unistd::Pid;
-use runtime_spec::Plan;
 use runtime_spec::hooks::{State, Status};
 use runtime_spec::process::Process;
 use runtime_spec::resources::Write;
+use runtime_spec::{Confinement, Plan};
 use serde::{Deserialize, Serialize};
 
 pub use self::fingerprint::Fingerprint;
-use crate::base::error::{Error, Result};
+use crate::base::error::{Context, Error, Result};
 use crate::cgroup::Cgroup;
 use crate::child::{Channel, KillOnDrop};
 use crate::sys::pidfd::Pidfd;
@@ -45,7 +45,7 @@ use crate::sys::pidfd::Pidfd;
 pub struct Container<'a> {
     pub id: &'a str,
     pub bundle: &'a Path,
-    pub plan: &'a Plan,
+    pub annotations: &'a BTreeMap<String, String>,
     pub cgroup: &'a Cgroup,
     pub options: Options,
 }
@@ -80,50 +80,51 @@ pub struct Parked {
 /// `sources` say what some of its bind sources must be.
 pub fn create(
     container: &Container,
+    plan: &Plan,
     limits: &[Write],
     sources: &BTreeMap<PathBuf, Fingerprint>,
     streams: Streams,
 ) -> Result<Parked> {
-    container.warn_of_what_is_ignored();
-    let role = Role::Init { limits, sources, procfs: &procfs::Procfs::private()? };
-    builder::build(&Launch::new(container, &container.plan.process, role, streams)?)
+    container.warn_of_what_is_ignored(plan);
+    labels::check_selinux("linux.mountLabel", plan.mount_label.as_deref())?;
+    let confinement = plan.confinement().context("config.json")?;
+    let setup = Setup { plan, limits, sources, procfs: procfs::Procfs::private()? };
+    let (process, role) = (&plan.process, Role::Init(&setup));
+    builder::build(&Launch { container, confinement: &confinement, process, role, streams })
 }
 
-/// Adds a process to the container whose init is `init`, once `shim` has sent its streams.
+/// Adds a process to the container whose init is `init`.
 pub fn exec(
     container: &Container,
+    confinement: &Confinement,
     init: &Pidfd,
     process: &Process,
-    shim: &Channel,
+    streams: Streams,
 ) -> Result<Parked> {
-    let launch = Launch::new(container, process, Role::Exec { init }, Streams::Terminal)?;
-    let (present, fds) = shim.expect::<Option<[bool; 3]>>()?;
-    let mut fds = fds.iter().map(AsFd::as_fd);
-    let pipes =
-        present.map(|present| present.map(|is_there| is_there.then(|| fds.next()).flatten()));
-    builder::build(&Launch { streams: pipes.map_or(Streams::Terminal, Streams::Pipes), ..launch })
+    builder::build(&Launch { container, confinement, process, role: Role::Exec { init }, streams })
 }
 
 /// Everything that the three processes share.
 struct Launch<'a> {
     container: &'a Container<'a>,
-    plan: &'a Plan,
+    confinement: &'a Confinement,
     process: &'a Process,
     role: Role<'a>,
     streams: Streams<'a>,
-    seccomp: Option<seccomp::Program>,
 }
 
 #[derive(Clone, Copy)]
 enum Role<'a> {
-    Init {
-        limits: &'a [Write],
-        sources: &'a BTreeMap<PathBuf, Fingerprint>,
-        procfs: &'a procfs::Procfs,
-    },
-    Exec {
-        init: &'a Pidfd,
-    },
+    Init(&'a Setup<'a>),
+    Exec { init: &'a Pidfd },
+}
+
+/// What the container is built from. No exec has it.
+struct Setup<'a> {
+    plan: &'a Plan,
+    limits: &'a [Write],
+    sources: &'a BTreeMap<PathBuf, Fingerprint>,
+    procfs: procfs::Procfs,
 }
 
 /// How a process gets into the cgroup.
@@ -159,31 +160,9 @@ enum Request {
     Parked,
 }
 
-impl<'a> Launch<'a> {
-    fn new(
-        container: &'a Container,
-        process: &'a Process,
-        role: Role<'a>,
-        streams: Streams<'a>,
-    ) -> Result<Self> {
-        let plan = container.plan;
-        labels::check_available(plan, process)?;
-        if let Some(capabilities) = process.capabilities.as_ref().filter(|c| !c.unknown.is_empty())
-        {
-            log::warn!(
-                "{}: ignoring unknown capabilities {:?}",
-                container.id,
-                capabilities.unknown
-            );
-        }
-        let seccomp = plan.seccomp.as_ref().map(seccomp::Program::new).transpose()?;
-        Ok(Self { container, plan, process, role, streams, seccomp })
-    }
-}
-
 impl Container<'_> {
-    fn warn_of_what_is_ignored(&self) {
-        let Self { id, plan, .. } = self;
+    fn warn_of_what_is_ignored(&self, plan: &Plan) {
+        let id = self.id;
         for field in &plan.ignored {
             log::warn!("{id}: ignoring {field}");
         }
@@ -209,7 +188,7 @@ impl Container<'_> {
             status,
             pid: pid.map(Pid::as_raw),
             bundle: self.bundle.to_owned(),
-            annotations: self.plan.annotations.clone(),
+            annotations: self.annotations.clone(),
         }
     }
 }
@@ -218,13 +197,6 @@ impl<'a> Streams<'a> {
     pub fn fds(self) -> impl Iterator<Item = BorrowedFd<'a>> {
         let pipes = if let Self::Pipes(pipes) = self { pipes } else { [None; 3] };
         pipes.into_iter().flatten()
-    }
-
-    /// To a builder that waits in [`exec`].
-    pub fn send(self, builder: &Channel) -> Result<()> {
-        let present =
-            if let Self::Pipes(pipes) = self { Some(pipes.map(|it| it.is_some())) } else { None };
-        builder.send(&present, &self.fds().collect::<Vec<_>>())
     }
 }
 

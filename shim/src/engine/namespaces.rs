@@ -10,7 +10,7 @@ use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::prctl;
 use nix::unistd::{self, Gid, Uid};
 use runtime_spec::Plan;
-use runtime_spec::namespaces::{Kind, clone_flag, name, proc_name};
+use runtime_spec::namespaces::{Kind, Namespaces, clone_flag, name, proc_name};
 
 use super::{Request, ask};
 use crate::base::error::{Context, Result, fail, unless_gone};
@@ -44,23 +44,27 @@ pub(super) fn enter_planned(plan: &Plan, builder: &Channel) -> Result<()> {
 }
 
 /// All in one step, and through a pidfd, so they cannot be a stranger's.
-pub(super) fn enter_those_of(init: &Pidfd, plan: &Plan, builder: &Channel) -> Result<()> {
-    match setns(init, flags(plan.namespaces.all())) {
+pub(super) fn enter_those_of(
+    init: &Pidfd,
+    namespaces: &Namespaces,
+    builder: &Channel,
+) -> Result<()> {
+    match setns(init, flags(namespaces.all())) {
         // A pidfd stands for the main thread, which may have left while others run on.
-        Err(Errno::ESRCH) => join(those_of_a_thread(init, plan)?)?,
+        Err(Errno::ESRCH) => join(those_of_a_thread(init, namespaces)?)?,
         entered => entered.context("enter the container's namespaces")?,
     }
-    if plan.namespaces.has(Kind::User) { become_mapped_root(builder) } else { Ok(()) }
+    if namespaces.has(Kind::User) { become_mapped_root(builder) } else { Ok(()) }
 }
 
-fn those_of_a_thread(init: &Pidfd, plan: &Plan) -> Result<Vec<Opened>> {
+fn those_of_a_thread(init: &Pidfd, namespaces: &Namespaces) -> Result<Vec<Opened>> {
     for thread in fs::read_dir(format!("/proc/{}/task", init.pid))? {
         let directory = thread?.path().join("ns");
         let open = |kind| {
             let path = directory.join(proc_name(kind));
             File::open(&path).map(|file| (kind, path, file))
         };
-        let opened = unless_gone(plan.namespaces.all().map(open).collect::<io::Result<_>>())?;
+        let opened = unless_gone(namespaces.all().map(open).collect::<io::Result<_>>())?;
         // Only while init is there is the directory sure to have been its own.
         if let Some(opened) = opened.filter(|_| init.is_unreaped()) {
             return Ok(opened);

@@ -11,6 +11,7 @@ use std::path::Path;
 use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
 use nix::unistd::{self, AccessFlags};
 use runtime_spec::process::Process;
+use runtime_spec::seccomp::Program;
 
 use super::root::Root;
 use super::seccomp;
@@ -38,12 +39,8 @@ pub(super) fn find(process: &Process, env: Vec<CString>) -> Result<Executable> {
 
 /// What only the kernel can find wrong, such as a missing interpreter, is the container's own
 /// failure and not Start's.
-pub(super) fn execute(
-    program: &Executable,
-    filter: Option<&seccomp::Program>,
-    forked: &Forked,
-) -> ! {
-    let loaded = filter.map(seccomp::Program::load).transpose();
+pub(super) fn execute(program: &Executable, filter: Option<&Program>, forked: &Forked) -> ! {
+    let loaded = filter.map(seccomp::load).transpose();
     let error = loaded.err().unwrap_or_else(|| program.execute().into());
     let line = format!("exec {}: {error}\n", program.path.to_string_lossy());
     let _ = unistd::write(io::stderr(), line.as_bytes());

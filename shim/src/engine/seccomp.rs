@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use runtime_spec::hooks::Status;
-use runtime_spec::seccomp::{Instruction, Seccomp};
+use runtime_spec::seccomp::Program;
 
 use super::{Launch, Role};
 use crate::base::error::{Context, Result, fail};
@@ -13,29 +13,19 @@ use crate::child::send_with_fds;
 use crate::sys;
 use crate::sys::pidfd::Pidfd;
 
-pub(super) struct Program {
-    code: Vec<Instruction>,
-    flags: u32,
-}
-
-impl Program {
-    pub fn new(seccomp: &Seccomp) -> Result<Self> {
-        Ok(Self { code: seccomp.filter.compile().context("config.json")?, flags: seccomp.flags })
-    }
-
-    /// Returns the listener, if the profile has one.
-    pub fn load(&self) -> Result<Option<OwnedFd>> {
-        sys::security::load_seccomp(&self.code, self.flags).context("load linux.seccomp")
-    }
+/// Returns the listener, if the profile has one.
+pub(super) fn load(program: &Program) -> Result<Option<OwnedFd>> {
+    sys::security::load_seccomp(&program.code, program.flags).context("load linux.seccomp")
 }
 
 /// In the builder: passes the process's listener on to the agent that will answer for it.
 pub(super) fn send_listener(launch: &Launch, process: &Pidfd, fd: i32) -> Result<()> {
-    let Some(agent) = launch.plan.seccomp.as_ref().and_then(|it| it.listener.as_ref()) else {
+    let Some(agent) = launch.confinement.seccomp.as_ref().and_then(|it| it.listener.as_ref())
+    else {
         fail!("linux.seccomp has no listener");
     };
     let state = match launch.role {
-        Role::Init { .. } => launch.container.state(Status::Creating, Some(process.pid)),
+        Role::Init(_) => launch.container.state(Status::Creating, Some(process.pid)),
         Role::Exec { init } => launch.container.state(Status::Running, Some(init.pid)),
     };
     let message = serde_json::to_vec(&serde_json::json!({

@@ -8,32 +8,35 @@ use std::time::{Duration, Instant};
 
 use nix::fcntl::OFlag;
 use nix::unistd::{self, Pid};
+use runtime_spec::Plan;
 use runtime_spec::hooks::{Hook, State, Status};
 
-use super::{Container, Launch, Role, Streams, builder, hooks};
+use super::{Container, Parked, Streams, hooks};
 use crate::base::error::{Context, Result, fail};
 use crate::child::readable_within;
 use crate::sys::pidfd::Pidfd;
 
 /// Runs them in order, and stops at the first failure. This blocks.
-pub fn run(container: &Container, init: &Pidfd) -> Result<()> {
+pub fn run(container: &Container, plan: &Plan, init: &Pidfd) -> Result<()> {
     let pids = procfs::process::Process::new(init.pid.as_raw())?.status()?.nspid;
     let own_pid = pids.unwrap_or_default().pop().map(Pid::from_raw);
     let state = container.state(Status::Created, own_pid);
-    for hook in &container.plan.hooks.start_container {
-        run_one(container, init, hook, &state)
+    let confinement = plan.confinement().context("config.json")?;
+    for hook in &plan.hooks.start_container {
+        let park = |streams: Streams| {
+            super::exec(container, &confinement, init, &plan.process.for_hook(hook)?, streams)
+        };
+        run_one(hook, &state, park)
             .context(format_args!("startContainer hook {:?}", hook.path()))?;
     }
     Ok(())
 }
 
-fn run_one(container: &Container, init: &Pidfd, hook: &Hook, state: &State) -> Result<()> {
-    let process = container.plan.process.for_hook(hook)?;
+fn run_one(hook: &Hook, state: &State, park: impl Fn(Streams) -> Result<Parked>) -> Result<()> {
     // A pipe, because the container's RLIMIT_FSIZE would apply to a file.
     let (input, (output, its_output)) = (hooks::input(state)?, unistd::pipe2(OFlag::O_CLOEXEC)?);
     let streams = Streams::Pipes([input.as_fd(), its_output.as_fd(), its_output.as_fd()].map(Some));
-    let hook_process =
-        builder::build(&Launch::new(container, &process, Role::Exec { init }, streams)?)?;
+    let hook_process = park(streams)?;
     drop(its_output);
     hook_process.start.send(&(), &[])?;
 

@@ -62,7 +62,7 @@ fn connect_terminal(launch: &Launch, root: &Root, builder: &Channel) -> Result<(
     if let Some((rows, columns)) = launch.process.console_size {
         sys::io::set_terminal_size(&master, rows, columns)?;
     }
-    if let Role::Init { .. } = launch.role {
+    if let Role::Init(_) = launch.role {
         let console = root.make(Path::new("/dev/console"), Make::File);
         let bound =
             console.and_then(|console| Mount::bind_fd(&terminal, Depth::Top)?.attach(console));

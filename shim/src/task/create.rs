@@ -50,7 +50,7 @@ pub struct Request {
     pub config_path: Option<PathBuf>,
 }
 
-/// All that the shim keeps of the plan, which never enters its heap.
+/// What the shim saves of the plan, which is too large for its heap.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct PlanSummary {
     pub has_own_pid_namespace: bool,
@@ -192,6 +192,7 @@ impl Task {
             lifecycle: lifecycle.clone(),
             shared: shared.clone(),
             built,
+            confinement: Default::default(),
             cgroup_turn: Default::default(),
         })
     }
@@ -223,7 +224,13 @@ fn in_builder(
     cgroup.check_unused()?;
 
     // Up to here nothing exists. From here on, the record names each thing before it does.
-    let container = Container { id, bundle, plan: &plan, cgroup: &cgroup, options: *options };
+    let container = Container {
+        id,
+        bundle,
+        annotations: &plan.annotations,
+        cgroup: &cgroup,
+        options: *options,
+    };
     let mut record = Record {
         format: record::FORMAT,
         shim_version: names::VERSION.to_owned(),
@@ -237,7 +244,7 @@ fn in_builder(
         socket: shared.socket.clone(),
         cgroup: cgroup.clone(),
         rootfs: (!request.rootfs.is_empty()).then(|| bundle.join("rootfs")),
-        poststop: poststop_of(&container),
+        poststop: poststop_of(&container, &plan),
         abandon_after: settings.teardown.abandon_after,
         pod: subject.pod,
         container: subject.container,
@@ -252,7 +259,7 @@ fn in_builder(
 
     snapshot::mount_all(&request.rootfs, &bundle.join("rootfs"))?;
     crash::point("create-rootfs");
-    let parked = engine::create(&container, &limits, &sources, streams)?;
+    let parked = engine::create(&container, &plan, &limits, &sources, streams)?;
     crash::point("create-parked");
     let pid = parked.process.get().pid;
     record.init = Some(Identity::of(pid)?);

@@ -4,6 +4,7 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use runtime_spec::Plan;
 use runtime_spec::hooks::Status;
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -85,7 +86,8 @@ impl Task {
     async fn restore_record(&self) -> Result<()> {
         let restore = || {
             let plan = bundle::read_plan(&self.record.bundle).or_warn("find its poststop hooks");
-            let poststop = plan.and_then(|plan| poststop_of(&self.container(&plan)));
+            let poststop =
+                plan.and_then(|plan| poststop_of(&self.container(&plan.annotations), &plan));
             self.file.save(&Record { poststop, ..self.current_record() })
         };
         let helper = || Helper::new(c"shim:delete").call(restore);
@@ -134,7 +136,7 @@ pub(super) async fn tear_down(file: &RecordFile, shim: Identity, max_wait: Durat
     Ok(())
 }
 
-pub(super) fn poststop_of(container: &Container) -> Option<Poststop> {
-    let hooks = container.plan.hooks.poststop.clone();
+pub(super) fn poststop_of(container: &Container, plan: &Plan) -> Option<Poststop> {
+    let hooks = plan.hooks.poststop.clone();
     (!hooks.is_empty()).then(|| Poststop { hooks, state: container.state(Status::Stopped, None) })
 }

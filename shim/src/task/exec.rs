@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use nix::unistd::Pid;
+use runtime_spec::Confinement;
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
@@ -17,12 +18,12 @@ use crate::base::error::{Context, Error, Result};
 use crate::child::{self, Child, Helper};
 use crate::cleanup::record::Exit;
 use crate::cleanup::teardown::DELETE_TIMEOUT;
-use crate::engine::{self, Parked};
+use crate::engine::{self, Parked, Streams};
 use crate::node::bundle;
 use crate::stdio::{Io, Prepared, Targets};
 
-/// How long a builder that has planned ahead waits for Start.
-const BUILDER_TIMEOUT: Duration = Duration::from_secs(1);
+/// Of a [`Confinement`], as JSON. A larger one stays out of the shim, and is planned for each exec.
+const MAX_KEPT_BYTES: usize = 32 << 10;
 /// How long the children of an exec with a deadline, a probe, may keep its output open.
 const LINGER: Duration = Duration::from_secs(1);
 /// How long State waits for a process that it has killed.
@@ -45,7 +46,7 @@ impl Task {
         let exec = Process::new(id, self.lifecycle.view(id)?, spec);
         self.execs.borrow_mut().insert(id.to_owned(), exec.clone());
         self.publish_notice(&exec, state::Notice::Created);
-        spawn_local(self.clone().await_start(exec));
+        spawn_local(self.clone().delete_if_forgotten(exec));
         Ok(())
     }
 
@@ -89,7 +90,6 @@ impl Task {
     }
 
     pub(super) fn fail_exec(self: &Rc<Self>, exec: Rc<Process>) {
-        exec.builder.take();
         self.note(&exec, Change::StartFailed(Exit::unknown()));
         spawn_local(self.clone().delete_if_forgotten(exec));
     }
@@ -136,20 +136,6 @@ impl Task {
         self.execs.borrow_mut().remove(&exec.id);
     }
 
-    /// Once the reply to Exec is out, the builder can plan while the client gets round to Start.
-    async fn await_start(self: Rc<Self>, exec: Rc<Process>) {
-        tokio::task::yield_now().await;
-        let is_waiting = || exec.view.now().stage == Stage::Created;
-        let taken_up = || exec.view.until(|it| it.stage != Stage::Created);
-        if is_waiting() {
-            exec.builder.replace(self.spawn_exec_builder(&exec).ok());
-        }
-        if timeout(BUILDER_TIMEOUT, taken_up()).await.is_err() && is_waiting() {
-            exec.builder.take();
-            Box::pin(self.delete_if_forgotten(exec)).await;
-        }
-    }
-
     async fn build_exec(&self, exec: &Process) -> Result<(Parked, Io)> {
         self.lifecycle.state().require_open_to_execs()?;
         let (_, targets) = self.describe(&exec.id)?;
@@ -157,28 +143,36 @@ impl Task {
         let (namespace, owner) = (&self.shared.namespace, exec.held.key());
         let io = Prepared::open(&targets, namespace, &self.record.id, name, owner).await?;
         let build = async || {
-            let builder = match exec.builder.take() {
-                Some(waiting) => waiting,
-                None => self.spawn_exec_builder(exec)?,
-            };
-            // If the builder has failed, its answer says why.
-            let _ = io.streams().send(&builder.channel);
+            let builder = self.spawn_exec_builder(exec, io.streams())?;
             let parked = Parked::take_over(builder.receive(BUILD_TIMEOUT).await?)?;
             builder.release();
             Ok(parked)
         };
-        let (mut parked, ()) = child::persist(build).await?;
+        let (mut parked, confinement) = child::persist(build).await?;
+        if let Some(confinement) = confinement {
+            self.confinement.get_or_init(|| confinement);
+        }
         crash::point("exec-received");
         let io = io.connect(parked.console.take()).await?;
         Ok((parked, io))
     }
 
-    fn spawn_exec_builder(&self, exec: &Process) -> Result<Child> {
+    fn spawn_exec_builder(&self, exec: &Process, streams: Streams) -> Result<Child> {
         let init = self.init.live_handle()?;
-        let builder = Helper::new(c"shim:exec").keep([init.as_fd()]).spawn(|_, shim| {
+        let build = |confinement: &Confinement| {
+            let process = confinement.exec(&exec.held.get().spec).context("the process spec")?;
+            let container = self.container(&confinement.annotations);
+            engine::exec(&container, confinement, &init, &process, streams)
+        };
+        let helper = Helper::new(c"shim:exec").keep(streams.fds()).keep([init.as_fd()]);
+        let builder = helper.spawn(|_, shim| {
+            if let Some(known) = self.confinement.get() {
+                return build(known)?.hand_over(shim, None::<Confinement>);
+            }
             let plan = bundle::read_plan(&self.record.bundle)?;
-            let process = plan.exec(&exec.held.get().spec).context("the process spec")?;
-            engine::exec(&self.container(&plan), &init, &process, shim)?.hand_over(shim, ())
+            let confinement = plan.confinement().context("config.json")?;
+            let is_small = serde_json::to_vec(&confinement)?.len() <= MAX_KEPT_BYTES;
+            build(&confinement)?.hand_over(shim, is_small.then_some(&confinement))
         });
         builder.context("fork")
     }

@@ -20,12 +20,13 @@ pub mod state;
 #[cfg(test)]
 mod state_tests;
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
 use nix::unistd::Pid;
+use runtime_spec::Confinement;
 use runtime_spec::resources::Resources;
 use tokio::sync::Mutex;
 
@@ -57,6 +58,9 @@ pub struct Task {
     shared: Rc<Shared>,
     file: RecordFile,
     built: Saved<create::Built>,
+    /// From the first exec's builder, for the later ones. It is not saved: another server may be
+    /// another release's, which compiles another filter.
+    confinement: OnceCell<Confinement>,
     /// Pause, Resume and Update take turns at the cgroup. No other call waits for it.
     cgroup_turn: Mutex<()>,
 }
@@ -234,9 +238,9 @@ impl Task {
         }
     }
 
-    fn container<'a>(&'a self, plan: &'a runtime_spec::Plan) -> engine::Container<'a> {
+    fn container<'a>(&'a self, annotations: &'a BTreeMap<String, String>) -> engine::Container<'a> {
         let Record { id, bundle, cgroup, .. } = &*self.record;
-        engine::Container { id, bundle, plan, cgroup, options: self.built.get().options }
+        engine::Container { id, bundle, annotations, cgroup, options: self.built.get().options }
     }
 
     /// With what has happened since Create.

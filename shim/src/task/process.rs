@@ -1,6 +1,6 @@
 //! What the shim holds of one process, beside its [state](super::state): descriptors and helpers.
 
-use std::cell::{Cell, OnceCell, RefCell};
+use std::cell::{Cell, OnceCell};
 use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use super::lifecycle::{Lifecycle, View};
 use super::reaper::{Handle, OnExit, Reaper};
 use super::state::{Change, Stage, finished};
 use crate::base::error::{Error, Result, Tolerate, fail};
-use crate::child::{Channel, Child, readable};
+use crate::child::{Channel, readable};
 use crate::cleanup::record::Exit;
 use crate::engine::Parked;
 use crate::saved::{self, Kept, Savable, Saved};
@@ -30,8 +30,6 @@ pub struct Process {
     /// It owns the streams.
     pub(super) held: Saved<Held>,
     pub(super) io: OnceCell<Io>,
-    /// The helper that waits to build an exec.
-    pub(super) builder: RefCell<Option<Child>>,
     /// An earlier server was starting it, and no call has taken that up yet.
     pub(super) is_interrupted: Cell<bool>,
 }
@@ -72,7 +70,7 @@ impl Process {
 
     fn with(id: &str, view: View, held: Saved<Held>, io: OnceCell<Io>) -> Rc<Self> {
         let is_interrupted = Cell::new(view.now().stage == Stage::Starting);
-        Rc::new(Self { id: id.to_owned(), view, held, io, builder: None.into(), is_interrupted })
+        Rc::new(Self { id: id.to_owned(), view, held, io, is_interrupted })
     }
 
     /// Takes charge of what the engine has made, if the table agrees.
@@ -184,7 +182,6 @@ impl Process {
 
     /// `max_wait` is for its logger.
     pub(super) async fn close(&self, max_wait: Duration) {
-        self.builder.take();
         if let Some(io) = self.io.get() {
             io.close(max_wait).await;
         }

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use nix::unistd::Pid;
+use runtime_spec::Plan;
 use runtime_spec::hooks::Status;
 use tokio::time::timeout;
 
@@ -15,7 +16,7 @@ use crate::base::crash;
 use crate::base::error::{Context, Error, Result, fail};
 use crate::child::{self, Helper};
 use crate::cleanup::record::Exit;
-use crate::engine;
+use crate::engine::{Container, hooks, start_hooks};
 use crate::node::bundle;
 
 impl Task {
@@ -53,14 +54,14 @@ impl Task {
         if self.summary().has_start_hooks && !self.init.held.get().was_released {
             let init = self.init.live_handle()?;
             let keep = Some(init.as_fd());
-            self.run_hooks(keep, caller, |container| engine::start_hooks::run(container, &init))
-                .await?;
+            let run = |container: &Container, plan: &Plan| start_hooks::run(container, plan, &init);
+            self.run_hooks(keep, caller, run).await?;
         }
         self.init.run().await?;
         if self.summary().has_poststart_hooks {
-            let run = |container: &engine::Container| {
+            let run = |container: &Container, plan: &Plan| {
                 let state = || container.state(Status::Running, self.init.pid());
-                engine::hooks::run_on_host("poststart", &container.plan.hooks.poststart, state)
+                hooks::run_on_host("poststart", &plan.hooks.poststart, state)
             };
             self.run_hooks(None, caller, run).await?;
         }
@@ -71,9 +72,12 @@ impl Task {
         &self,
         keep: Option<BorrowedFd<'_>>,
         caller: &Caller,
-        run: impl Fn(&engine::Container) -> Result<()>,
+        run: impl Fn(&Container, &Plan) -> Result<()>,
     ) -> Result<()> {
-        let work = || run(&self.container(&bundle::read_plan(&self.record.bundle)?));
+        let work = || {
+            let plan = bundle::read_plan(&self.record.bundle)?;
+            run(&self.container(&plan.annotations), &plan)
+        };
         let helper = || Helper::new(c"shim:hooks").keep(keep).call(work);
         let hooks = child::persist(async || helper()?.answer(BUILD_TIMEOUT).await);
         match self.lifecycle.unless_called_off(INIT, caller, hooks).await? {

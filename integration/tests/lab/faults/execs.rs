@@ -223,7 +223,7 @@ fn an_exec_that_is_left_unstarted_keeps_no_process_and_can_still_be_started() {
         let task = node.launch(Spec::idle());
         let exec = task.add_exec("late", task.spec.exec(&["echo", "late"]), Io::default()).unwrap();
         assert_eq!(exec.status(), lab::task::Status::Created);
-        wait_until("its builder has gone", || procs::all().iter().all(|it| it.comm != "shim:exec"));
+        assert!(procs::all().iter().all(|it| it.comm != "shim:exec"));
         exec.start().unwrap();
         assert_eq!(exec.finish().success(), "late\n");
     });

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use nix::errno::Errno;
 use nix::unistd;
+use runtime_spec::Plan;
 use runtime_spec::mount_options::{Depth, Flags, MountOptions};
 use runtime_spec::namespaces::Kind;
 use runtime_spec::resources::Version;
@@ -11,14 +12,12 @@ use runtime_spec::resources::Version;
 use super::filesystem::{self, set_bind_flags};
 use super::pivot::PRIVATE;
 use crate::base::error::{Context, Result, Tolerate};
-use crate::cgroup;
-use crate::engine::Launch;
+use crate::cgroup::{self, Cgroup};
 use crate::engine::root::{Make, Root};
 use crate::sys::mount::Mount;
 
 /// The cgroup v2 hierarchy, or on v1 an empty tmpfs for [`fill`].
-pub(super) fn top(launch: &Launch, flags: Flags) -> Result<Mount> {
-    let (plan, cgroup) = (launch.plan, launch.container.cgroup);
+pub(super) fn top(plan: &Plan, cgroup: &Cgroup, flags: Flags) -> Result<Mount> {
     if cgroup.version() == Version::V1 {
         let options = MountOptions { flags: flags.writable(), ..MountOptions::new(&["mode=755"]) };
         return filesystem::tmpfs(&options, plan.mount_label.as_deref());
@@ -37,8 +36,7 @@ pub(super) fn top(launch: &Launch, flags: Flags) -> Result<Mount> {
 }
 
 /// On v1, shows the container its own directory in each hierarchy.
-pub(super) fn fill(launch: &Launch, top: &Mount, flags: Flags) -> Result<()> {
-    let cgroup = launch.container.cgroup;
+pub(super) fn fill(plan: &Plan, cgroup: &Cgroup, top: &Mount, flags: Flags) -> Result<()> {
     if cgroup.version() == Version::V2 {
         return Ok(());
     }
@@ -47,7 +45,7 @@ pub(super) fn fill(launch: &Launch, top: &Mount, flags: Flags) -> Result<()> {
         let name = Path::new(directory.mount.file_name().unwrap_or_default());
         let target = root.make(&Path::new("/").join(name), Make::Directory)?;
         let mount = bind(&directory.path, flags).context(name.display())?;
-        if launch.plan.namespaces.has(Kind::Cgroup) {
+        if plan.namespaces.has(Kind::Cgroup) {
             mount.set_propagation(PRIVATE)?;
         }
         mount.attach(target)?;

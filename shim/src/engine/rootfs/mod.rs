@@ -14,9 +14,8 @@ use nix::errno::Errno;
 use nix::sys::stat::{Mode, umask};
 use runtime_spec::mount_options::{Depth, Flags};
 
-use super::Launch;
-use super::procfs::Procfs;
 use super::root::Root;
+use super::{Container, Setup};
 use crate::base::error::{Context, Result, Tolerate};
 use crate::child::Channel;
 use crate::sys::mount::{self, Mount};
@@ -25,19 +24,19 @@ pub(super) struct Rootfs<'a> {
     pub root: Root,
     /// Where that is, on the host.
     path: PathBuf,
-    launch: &'a Launch<'a>,
-    procfs: &'a Procfs,
+    container: &'a Container<'a>,
+    setup: &'a Setup<'a>,
     /// Mounts that stay writable until nothing more has to be created in them.
     read_only_later: Vec<(Mount, &'a Path)>,
 }
 
 impl<'a> Rootfs<'a> {
     /// Makes every mount and device node, while the host's root is still the root.
-    pub fn assemble(launch: &'a Launch, procfs: &'a Procfs, builder: &Channel) -> Result<Self> {
-        let plan = launch.plan;
+    pub fn assemble(container: &'a Container, setup: &'a Setup, builder: &Channel) -> Result<Self> {
+        let plan = setup.plan;
         let (root, path) =
             pivot::prepare(plan).context(format_args!("prepare the rootfs {:?}", plan.root))?;
-        let mut rootfs = Self { root, path, launch, procfs, read_only_later: Vec::new() };
+        let mut rootfs = Self { root, path, container, setup, read_only_later: Vec::new() };
         let usual_umask = umask(Mode::empty());
         for (index, mount) in plan.mounts.iter().enumerate() {
             rootfs.mount(index, mount, builder)?;
@@ -52,21 +51,21 @@ impl<'a> Rootfs<'a> {
     /// Makes it the root, and lets go of the host's.
     pub fn enter(&mut self) -> Result<()> {
         self.follow_hooks().context("find the rootfs again")?;
-        let options = self.launch.container.options;
-        pivot::enter(&self.root, self.launch.plan, self.procfs, options.no_pivot_root)
+        let options = self.container.options;
+        pivot::enter(&self.root, self.setup.plan, &self.setup.procfs, options.no_pivot_root)
             .context("switch to the container's root")
     }
 
     /// Takes away what was only needed for building.
     pub fn seal(&self) -> Result<()> {
-        let plan = self.launch.plan;
+        let plan = self.setup.plan;
         let root = plan.root_read_only.then(|| self.root_mount()).transpose()?;
         for mount in self.read_only_later.iter().map(|(mount, _)| mount).chain(&root) {
             mount
                 .set_attributes(Flags::READ_ONLY.attributes(), Depth::Top)
                 .context("remount read-only")?;
         }
-        masks::apply(&self.root, self.procfs, plan)
+        masks::apply(&self.root, &self.setup.procfs, plan)
     }
 
     /// A hook may have mounted another tree over the rootfs. That tree is then the root.

@@ -15,7 +15,7 @@ use super::{Rootfs, cgroups, copy_up, filesystem};
 use crate::base::error::{Context, Result, Tolerate, fail};
 use crate::child::Channel;
 use crate::engine::root::{Make, Root, file_type};
-use crate::engine::{Fingerprint, Request, Role, ask_for_fd};
+use crate::engine::{Fingerprint, Request, ask_for_fd};
 use crate::sys::mount::{self, Mount};
 use crate::sys::security;
 
@@ -46,13 +46,12 @@ impl<'a> Rootfs<'a> {
         builder: &Channel,
     ) -> Result<Mount> {
         // A mapped root can neither idmap a mount nor get through the host's private directories.
-        let mount = if bind.idmap.is_some() || self.launch.plan.namespaces.has(Kind::User) {
+        let mount = if bind.idmap.is_some() || self.setup.plan.namespaces.has(Kind::User) {
             Mount(ask_for_fd(builder, Request::OpenSource(index))?)
         } else {
             Mount::bind(&bind.path, bind.depth)?
         };
-        if let Role::Init { sources, .. } = self.launch.role
-            && let Some(checked) = sources.get(&bind.path)
+        if let Some(checked) = self.setup.sources.get(&bind.path)
             && Fingerprint::of(&mount)? != *checked
         {
             fail!("the source was replaced after it had been checked");
@@ -64,8 +63,9 @@ impl<'a> Rootfs<'a> {
 
     fn cgroups(&mut self, planned: &mounts::Mount) -> Result<Mount> {
         let target = self.root.make(&planned.destination, Make::Directory)?;
-        let mount = self.attach(cgroups::top(self.launch, planned.options.flags)?, target)?;
-        cgroups::fill(self.launch, &mount, planned.options.flags)?;
+        let (plan, cgroup, flags) = (self.setup.plan, self.container.cgroup, planned.options.flags);
+        let mount = self.attach(cgroups::top(plan, cgroup, flags)?, target)?;
+        cgroups::fill(plan, cgroup, &mount, flags)?;
         Ok(mount)
     }
 
@@ -74,7 +74,7 @@ impl<'a> Rootfs<'a> {
         let (options, target) = (&planned.options, self.root.find_literally(&planned.destination)?);
         let only_the_mount = if options.bind.is_some() { libc::MS_BIND } else { 0 };
         let flags = libc::MS_REMOUNT | only_the_mount | first_flags(planned).on;
-        unistd::fchdir(self.procfs)?;
+        unistd::fchdir(&self.setup.procfs)?;
         let link = format!("self/fd/{}", target.as_raw_fd());
         mount::by_path("".as_ref(), link.as_ref(), "", flags, &options.data)?;
         Ok(Mount(target))
@@ -103,7 +103,7 @@ impl<'a> Rootfs<'a> {
             None => self.root.make(destination, Make::Directory)?,
         };
 
-        let label = self.launch.plan.mount_label.as_deref();
+        let label = self.setup.plan.mount_label.as_deref();
         let mount = if filesystem::has_long_value(device, &options) {
             filesystem::create_by_path(kind, device, &options, label, &self.path)?
         } else {
@@ -123,7 +123,7 @@ impl<'a> Rootfs<'a> {
 
     fn attach(&mut self, mount: Mount, target: OwnedFd) -> Result<Mount> {
         let (root_path, target_path) =
-            (self.procfs.path_of(&self.root)?, self.procfs.path_of(&target)?);
+            (self.setup.procfs.path_of(&self.root)?, self.setup.procfs.path_of(&target)?);
         let Ok(inside) = target_path.strip_prefix(root_path).map(|path| Path::new("/").join(path))
         else {
             fail!("the target has been moved out of the rootfs");
