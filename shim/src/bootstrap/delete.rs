@@ -10,7 +10,7 @@ use protobuf::Message;
 
 use super::flags::Flags;
 use crate::base::error::{Context, Result};
-use crate::base::logger;
+use crate::base::{logger, names};
 use crate::cleanup::leftover;
 use crate::cleanup::record::{Exit, RecordFile};
 use crate::node::socket;
@@ -65,6 +65,10 @@ pub(super) fn run(flags: &Flags) -> Result<()> {
 
 fn socket_of(bundle: &Path, flags: &Flags) -> PathBuf {
     let address = fs::read_to_string(bundle.join("address")).unwrap_or_default();
-    let conventional = || socket::path_in(None, &flags.address, &flags.namespace, &flags.id);
-    address.strip_prefix("unix://").map_or_else(conventional, PathBuf::from)
+    match address.strip_prefix("unix://") {
+        Some(path) => path.into(),
+        None => {
+            socket::path_in(names::SOCKETS.as_ref(), &flags.address, &flags.namespace, &flags.id)
+        }
+    }
 }

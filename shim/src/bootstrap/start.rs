@@ -55,13 +55,13 @@ fn leave_shim(flags: &Flags, input: &[u8], bundle: &Path) -> Result<String> {
     check_kernel()?;
     check_real_root()?;
     let parameters = Parameters::decode(flags, input).context("runtime options")?;
-    let directory = parameters.socket_directory.as_deref();
+    let directory = Path::new(parameters.socket_directory.as_deref().unwrap_or(names::SOCKETS));
     let bundles = bundle.parent().unwrap_or(bundle);
 
     // Another task's trouble must not stop this one. These come first because they probe the sockets
     // of dead shims: a new shim of the same name would take that for its client's leaving.
     let _ = leftover::resume_all(bundles);
-    let _ = socket::sweep(directory.unwrap_or(names::SOCKETS).as_ref(), bundles);
+    let _ = socket::sweep(directory, bundles);
 
     let conventional = socket::path_in(directory, &flags.address, &flags.namespace, &flags.id);
     let path = socket::choose(conventional, bundle, &flags.id);

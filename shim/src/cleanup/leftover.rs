@@ -30,26 +30,21 @@ const TEARDOWN_TIMEOUT: Duration = Duration::from_secs(60);
 /// Starts a sweeper for the record that `shim` has written. The record stays in place if none can be
 /// started. The channel has one message once the record has moved, and a second after a first try.
 pub fn hand_over(file: &RecordFile, shim: Identity) -> Result<Channel> {
-    let sweeper =
-        Helper::new(crate::base::names::SWEEPER).on_parent_death(None).spawn(|_, parent| {
-            // By now the name may be a new task's.
-            let Some(mut record) = file.recover()?.filter(|record| record.shim == shim) else {
-                return Ok(());
-            };
-            let Some((leftover, _lock)) = file.set_aside(&record)? else { return Ok(()) };
-            logger::to_sweep_log();
-            let _ = parent.send(&(), &[]);
-            record.exit.get_or_insert(Exit::now(Exit::KILLED));
-            leftover.save(&record).or_warn("update a leftover");
-            teardown::run(
-                &leftover,
-                &record,
-                Instant::now() + teardown::COMMAND_TIMEOUT.mul_f32(0.95),
-            );
-            let _ = fs::remove_dir(names::LEFTOVERS);
-            let _ = parent.send(&(), &[]);
-            sweep(&leftover, record)
-        });
+    let sweeper = Helper::new(names::SWEEPER).on_parent_death(None).spawn(|_, parent| {
+        // By now the name may be a new task's.
+        let Some(mut record) = file.recover()?.filter(|record| record.shim == shim) else {
+            return Ok(());
+        };
+        let Some((leftover, _lock)) = file.set_aside(&record)? else { return Ok(()) };
+        logger::to_sweep_log();
+        let _ = parent.send(&(), &[]);
+        record.exit.get_or_insert(Exit::now(Exit::KILLED));
+        leftover.save(&record).or_warn("update a leftover");
+        teardown::run(&leftover, &record, Instant::now() + teardown::COMMAND_TIMEOUT.mul_f32(0.95));
+        let _ = fs::remove_dir(names::LEFTOVERS);
+        let _ = parent.send(&(), &[]);
+        sweep(&leftover, record)
+    });
     Ok(sweeper.context("start a sweeper")?.release().1)
 }
 
@@ -99,8 +94,7 @@ pub fn resume_all(bundles: &Path) -> Result<()> {
 pub fn resume(file: &RecordFile) {
     let start = || -> Result<()> {
         let Some(lock) = file.lock()? else { return Ok(()) };
-        let helper =
-            Helper::new(crate::base::names::SWEEPER).keep([lock.as_fd()]).on_parent_death(None);
+        let helper = Helper::new(names::SWEEPER).keep([lock.as_fd()]).on_parent_death(None);
         let sweeper = helper.spawn(|_, _| {
             logger::to_sweep_log();
             file.load()?.map_or_else(|| file.remove(), |record| sweep(file, record))

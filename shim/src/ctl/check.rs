@@ -9,7 +9,8 @@ use runtime_spec::hostpath::Pattern;
 use toml::Value;
 
 use super::config_file::ConfigFile;
-use super::containerd::{self, Containerd, Dump, HANDLER, Location};
+use super::containerd::{self, Containerd, Location, ShimFile};
+use super::dump::{self, Dump, HANDLER};
 use super::findings::{Findings, Status};
 use super::handler::ANNOTATIONS;
 use super::running::Running;
@@ -22,31 +23,9 @@ const INSTALL: &str = "run `rust-shimctl install`";
 
 pub(super) fn run(location: &Location) -> Findings {
     let mut found = Findings::default();
-    found.judge(
-        "kernel",
-        bootstrap::check_kernel().map(|release| ((), release)),
-        "upgrade the kernel",
-    );
+    found.judge("kernel", bootstrap::check_kernel(), String::clone, "upgrade the kernel");
     found.cgroups();
-    let containerd =
-        location.find().map(|it| (it.version.to_string(), it)).map(|(version, it)| (it, version));
-    let mut dump = None;
-    if let Some(containerd) =
-        found.judge("containerd", containerd, "install containerd 1.6 or newer")
-    {
-        let loaded =
-            ConfigFile::read(&containerd.config).and_then(|main| Ok((main, containerd.dump()?)));
-        let loaded = loaded.map(|loaded| (loaded, containerd.config.display().to_string()));
-        let loaded = found.judge("config", loaded, "correct it before containerd is restarted");
-        let handler =
-            loaded.as_ref().and_then(|(main, dump)| found.handler(&containerd, main, dump));
-        if let Some((main, dump)) = &loaded {
-            found.copied_handlers(dump);
-            found.running(&containerd, main, dump, handler.is_some());
-        }
-        found.binary(&containerd, handler);
-        dump = loaded.map(|(_, dump)| dump);
-    }
+    let dump = found.containerd(location);
     match docker::dropped_options() {
         Ok(None) => {}
         Ok(Some(loss)) => found.add(Status::Warning, "docker", loss, "remove them"),
@@ -59,27 +38,39 @@ pub(super) fn run(location: &Location) -> Findings {
 
 impl Findings {
     fn cgroups(&mut self) {
-        let cgroup = Cgroup::locate(&CgroupPath::Absolute(PathBuf::new()));
-        let cgroup = cgroup.map(|root| (format!("{:?}", root.version()).to_lowercase(), root));
+        let root = Cgroup::locate(&CgroupPath::Absolute(PathBuf::new()));
+        let version = |root: &Cgroup| format!("{:?}", root.version()).to_lowercase();
         let cure = "mount the cgroup filesystem, as systemd does";
-        let Some(root) = self.judge("cgroups", cgroup.map(|(name, root)| (root, name)), cure)
-        else {
-            return;
-        };
-        for controller in ["cpu", "memory", "pids"]
-            .into_iter()
-            .filter(|name| matches!(root.has_controller(name), Ok(false)))
-        {
-            let cure = format!("boot with cgroup_enable={controller}");
-            self.add(
-                Status::Warning,
-                "cgroups",
-                format!(
-                    "the {controller} controller is missing, so a pod with that limit is refused"
-                ),
-                cure,
-            );
+        let Some(root) = self.judge("cgroups", root, version, cure) else { return };
+        for name in ["cpu", "memory", "pids"] {
+            if matches!(root.has_controller(name), Ok(false)) {
+                let detail = format!(
+                    "the {name} controller is missing, so a pod with that limit is refused"
+                );
+                let cure = format!("boot with cgroup_enable={name}");
+                self.add(Status::Warning, "cgroups", detail, cure);
+            }
         }
+    }
+
+    /// Returns its config, if it can load that.
+    fn containerd(&mut self, location: &Location) -> Option<Dump> {
+        let version = |it: &Containerd| it.version.to_string();
+        let cure = "install containerd 1.6 or newer";
+        let containerd = self.judge("containerd", location.find(), version, cure)?;
+
+        let load = || Ok((ConfigFile::read(&containerd.config)?, containerd.dump()?));
+        let path = |_: &_| containerd.config.display().to_string();
+        let cure = "correct it before containerd is restarted";
+        let Some((main, dump)) = self.judge("config", load(), path, cure) else {
+            self.binary(&containerd, None);
+            return None;
+        };
+        let handler = self.handler(&containerd, &main, &dump);
+        self.copied_handlers(&dump);
+        self.running(&containerd, &main, &dump, handler.is_some());
+        self.binary(&containerd, handler);
+        Some(dump)
     }
 
     fn handler<'a>(
@@ -121,8 +112,7 @@ impl Findings {
                 self.add(Status::Fault, "config", detail, INSTALL);
             }
         }
-        let Some(handler) = dump.handler(HANDLER).filter(|handler| containerd::is_ours(handler))
-        else {
+        let Some(handler) = dump.handler(HANDLER).filter(|handler| dump::is_ours(handler)) else {
             let cure = format!("{INSTALL}, and then `{}`", containerd.restart_command());
             self.add(
                 Status::Fault,
@@ -162,10 +152,9 @@ impl Findings {
     /// `nvidia-ctk` makes its handler from a copy of the default one.
     fn copied_handlers(&mut self, dump: &Dump) {
         for (name, handler) in dump.handler_table().into_iter().flatten() {
-            let program = containerd::option(handler, "BinaryName").and_then(Value::as_str);
-            let is_other = |program: &&str| !containerd::is_plain_runtime(program);
-            if let Some(program) = program.filter(is_other).filter(|_| containerd::is_ours(handler))
-            {
+            let program = dump::option(handler, "BinaryName").and_then(Value::as_str);
+            let is_other = |program: &&str| !dump::is_plain_runtime(program);
+            if let Some(program) = program.filter(is_other).filter(|_| dump::is_ours(handler)) {
                 let detail = format!(
                     "the handler {name:?} uses this shim with BinaryName {program:?}, so its pods are refused"
                 );
@@ -184,20 +173,25 @@ impl Findings {
     ) {
         let (socket, restart) =
             (containerd.socket(dump), format!("run `{}`", containerd.restart_command()));
-        let running = Running::ask(&socket).and_then(|running| {
-            let agreement = if has_handler { running.agrees_with(dump) } else { Ok(()) };
-            agreement.map(|()| (running, format!("containerd answers on {}", socket.display())))
-        });
+        let ask = || {
+            let running = Running::ask(&socket)?;
+            if has_handler {
+                running.agrees_with(dump)?;
+            }
+            Ok(running)
+        };
+        let answers = |_: &_| format!("containerd answers on {}", socket.display());
         let cure = if nix::unistd::geteuid().is_root() { &restart } else { "run this as root" };
-        let Some(running) = self.judge("running", running, cure) else { return };
+        let Some(running) = self.judge("running", ask(), answers, cure) else { return };
         let searches = |shim: &Path| {
             running
                 .path
                 .as_ref()
                 .is_none_or(|path| env::split_paths(path).any(|it| shim.parent() == Some(&it)))
         };
-        if let Some((shim, false)) =
-            containerd.shim_for(dump.handler(HANDLER)).filter(|_| has_handler)
+        if has_handler
+            && let Some(ShimFile { path: shim, is_found: false }) =
+                containerd.shim_for(dump.handler(HANDLER))
             && !searches(&shim)
         {
             self.add(
@@ -221,7 +215,7 @@ impl Findings {
 
     fn binary(&mut self, containerd: &Containerd, handler: Option<&Value>) {
         let cure = format!("install {} {} in /usr/local/bin", names::BINARY, names::VERSION);
-        let Some((shim, is_found)) = containerd.shim_for(handler) else {
+        let Some(ShimFile { path: shim, is_found }) = containerd.shim_for(handler) else {
             return self.add(
                 Status::Fault,
                 "binary",
@@ -230,9 +224,7 @@ impl Findings {
             );
         };
         let said = containerd::output(Command::new(&shim).arg("-v"));
-        let Some(said) =
-            self.judge("binary", said.map(|said| (said, shim.display().to_string())), &cure)
-        else {
+        let Some(said) = self.judge("binary", said, |_| shim.display().to_string(), &cure) else {
             return;
         };
         if !said.split_whitespace().any(|word| word == names::VERSION) {
@@ -262,19 +254,17 @@ impl Findings {
     }
 
     fn tasks(&mut self) {
-        match ps::run() {
-            Ok(listed) => match listed.tasks.iter().filter(|task| task.stuck.is_some()).count()
-                + listed.unreadable.len()
-            {
-                0 => self.pass("tasks", format!("{}, none stuck", listed.tasks.len())),
-                stuck => self.add(
-                    Status::Fault,
-                    "tasks",
-                    format!("{stuck} stuck"),
-                    "`rust-shimctl ps` says why",
-                ),
-            },
-            Err(error) => self.add(Status::Warning, "tasks", error.to_string(), "run this as root"),
+        let listed = match ps::run() {
+            Ok(listed) => listed,
+            Err(error) => {
+                return self.add(Status::Warning, "tasks", error.to_string(), "run this as root");
+            }
+        };
+        let stuck = listed.tasks.iter().filter(|task| task.stuck.is_some()).count();
+        let cure = "`rust-shimctl ps` says why";
+        match stuck + listed.unreadable.len() {
+            0 => self.pass("tasks", format!("{}, none stuck", listed.tasks.len())),
+            count => self.add(Status::Fault, "tasks", format!("{count} stuck"), cure),
         }
     }
 }

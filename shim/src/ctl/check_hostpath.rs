@@ -4,7 +4,7 @@ use std::path::Path;
 
 use runtime_spec::hostpath::{Policy, usual};
 
-use super::containerd::{Dump, HANDLER};
+use super::dump::{Dump, HANDLER};
 use super::findings::{Findings, Status};
 use crate::base::error::Result;
 use crate::child::Helper;
@@ -34,17 +34,17 @@ impl Findings {
             let detail = format!("ConfigPath {path:?} does not exist");
             self.add(Status::Warning, "settings", detail, "create it, or remove the option");
         }
-        let read = settings::read(chosen).map(|settings| {
+        let describe = |policy: &Policy| {
             let files = settings::paths(chosen).into_iter().filter(|path| path.exists());
             let files: Vec<_> = files.map(|path| path.to_string_lossy()).collect();
             let source = if files.is_empty() { "the defaults".into() } else { files.join(", ") };
-            let Policy { missing, rules, trust_annotation, .. } = &settings.hostpath;
+            let Policy { missing, rules, trust_annotation, .. } = policy;
             let mode = format!("{missing:?}").to_lowercase();
             let trust = if *trust_annotation { ", the annotation is trusted" } else { "" };
-            let detail = format!("{source}: missing = {mode:?}, {} rule(s){trust}", rules.len());
-            (settings.hostpath, detail)
-        });
-        self.judge("settings", read, "correct it; until then, no container starts")
+            format!("{source}: missing = {mode:?}, {} rule(s){trust}", rules.len())
+        };
+        let policy = settings::read(chosen).map(|settings| settings.hostpath);
+        self.judge("settings", policy, describe, "correct it; until then, no container starts")
     }
 
     fn static_pods(&mut self, policy: &Policy, is_default: bool) {
@@ -72,9 +72,9 @@ impl Findings {
             {
                 Ok((pods, faults)) => {
                     found.push(format!("{source}, from {config:?}: {pods} manifest(s)"));
-                    faults
-                        .into_iter()
-                        .for_each(|fault| complain(fault, "correct it, or move it away"));
+                    for fault in faults {
+                        complain(fault, "correct it, or move it away");
+                    }
                 }
                 Err(error) => complain(
                     error.to_string(),
@@ -82,8 +82,12 @@ impl Findings {
                 ),
             }
         }
-        found.extend(sources.is_empty().then(|| format!("{config:?} names no source of them")));
-        found.into_iter().for_each(|detail| self.pass(SUBJECT, detail));
+        if sources.is_empty() {
+            found.push(format!("{config:?} names no source of them"));
+        }
+        for detail in found {
+            self.pass(SUBJECT, detail);
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use nix::errno::Errno;
 use toml_edit::{Array, DocumentMut, Item, Table, TableLike, Value};
 
-use super::containerd::{CRI_TABLES, HANDLER};
+use super::dump::{CRI_TABLES, HANDLER};
 use crate::base::error::{Context, Error, Result, Tolerate, fail};
 use crate::linux::files;
 

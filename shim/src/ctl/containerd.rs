@@ -1,23 +1,17 @@
-//! The node's containerd, and what it makes of its config.
+//! The node's containerd: its program, its version, and what that version does.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use toml::{Table, Value};
+use toml::Value;
 
 use super::distribution::Distribution;
-use crate::base::error::{Context, Error, Result, fail};
+use super::dump::{Dump, text};
+use crate::base::error::{Context, Result, fail};
 use crate::base::names;
-use crate::cgroup::systemd;
 
-pub(super) const HANDLER: &str = "rust";
-pub(super) const STOCK_RUNTIME: &str = "io.containerd.runc.v2";
-/// CRI's table, in config version 2 and in later ones.
-pub(super) const CRI_TABLES: [&str; 2] =
-    ["io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime"];
 /// The PATH that systemd gives a service.
 const SERVICE_PATH: [&str; 6] =
     ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
@@ -44,8 +38,12 @@ pub(super) struct Containerd {
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub(super) struct Version(pub [u32; 3]);
 
-/// The config after imports, migrations and defaults.
-pub(super) struct Dump(Table);
+/// The shim's binary on this node.
+pub(super) struct ShimFile {
+    pub path: PathBuf,
+    /// Whether containerd would find it without being told.
+    pub is_found: bool,
+}
 
 impl Location {
     pub fn distribution(&self) -> Result<Distribution> {
@@ -81,11 +79,7 @@ impl Containerd {
         // As under systemd: 1.6 resolves a relative import against this.
         command.current_dir("/").arg("--config").arg(config).args(["config", "dump"]);
         let doing = format_args!("containerd cannot load {:?}", self.config);
-        let table = output(&mut command).context(doing)?.parse::<Table>();
-        table
-            .map(Dump)
-            .map_err(|error| Error::failed(error.message()))
-            .context("read containerd's dump")
+        Dump::parse(&output(&mut command).context(doing)?).context("read containerd's dump")
     }
 
     /// Before 2.0, an imported file replaces the whole table of each plugin that it mentions.
@@ -134,20 +128,21 @@ impl Containerd {
         format!("systemctl restart {}", self.distribution.unit())
     }
 
-    /// The shim, and whether containerd would find it without being told.
-    pub fn find_shim(&self) -> Option<(PathBuf, bool)> {
+    pub fn find_shim(&self) -> Option<ShimFile> {
         let own = std::env::current_exe().ok();
-        let shim = find_program(names::BINARY, own.as_deref().and_then(Path::parent))?;
+        let path = find_program(names::BINARY, own.as_deref().and_then(Path::parent))?;
         let mut searched = SERVICE_PATH.iter().map(Path::new).chain(self.program.parent());
-        let is_found = searched.any(|directory| shim.parent() == Some(directory));
-        Some((shim, is_found))
+        let is_found = searched.any(|directory| path.parent() == Some(directory));
+        Some(ShimFile { path, is_found })
     }
 
     /// The same, unless `handler` names a binary.
-    pub fn shim_for(&self, handler: Option<&Value>) -> Option<(PathBuf, bool)> {
-        let named = handler.map(|handler| text(handler, "runtime_path"));
-        let named = named.filter(|path| !path.is_empty() && !self.ignores_runtime_path());
-        named.map(|path| (path.into(), true)).or_else(|| self.find_shim())
+    pub fn shim_for(&self, handler: Option<&Value>) -> Option<ShimFile> {
+        let named = handler.map_or("", |handler| text(handler, "runtime_path"));
+        if named.is_empty() || self.ignores_runtime_path() {
+            return self.find_shim();
+        }
+        Some(ShimFile { path: named.into(), is_found: true })
     }
 }
 
@@ -164,149 +159,6 @@ impl fmt::Display for Version {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "{}.{}.{}", self.0[0], self.0[1], self.0[2])
     }
-}
-
-impl Dump {
-    pub fn disables_cri(&self) -> bool {
-        let is_cri = |name: &str| name == "cri" || CRI_TABLES.contains(&name);
-        self.list("disabled_plugins").any(is_cri)
-    }
-
-    fn address(&self) -> Option<&str> {
-        // Config version 4 has made a plugin of it.
-        let tables = [
-            self.0.get("plugins").and_then(|it| it.get("io.containerd.server.v1.grpc")),
-            self.0.get("grpc"),
-        ];
-        tables.into_iter().flatten().map(|table| text(table, "address")).find(|it| !it.is_empty())
-    }
-
-    /// Empty if it is absent.
-    pub fn text(&self, key: &str) -> &str {
-        self.0.get(key).and_then(Value::as_str).unwrap_or_default()
-    }
-
-    /// Our handler's `ConfigPath`, which containerd drops under runc's type.
-    pub fn chosen_settings(&self) -> Option<&Path> {
-        let handler = self.handler(HANDLER).filter(|it| is_ours(it) && !has_stock_type(it))?;
-        Some(Path::new(option(handler, "ConfigPath")?.as_str()?)).filter(|path| path.is_absolute())
-    }
-
-    fn list(&self, key: &str) -> impl Iterator<Item = &str> {
-        self.0.get(key).and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str)
-    }
-
-    /// Whether containerd 2 tells kubelet to use the systemd driver.
-    pub fn has_systemd_driver(&self) -> bool {
-        self.driver_among(self.default_handler(), |_| true)
-    }
-
-    /// The same, if our handler were the default, under our own type.
-    pub fn would_have_systemd_driver(&self) -> bool {
-        self.driver_among(HANDLER, |name| name != HANDLER)
-    }
-
-    /// The first handler with runc's type and options decides: the default, and then by name.
-    fn driver_among(&self, default: &str, counts: impl Fn(&str) -> bool) -> bool {
-        let handlers = self.handler_table().into_iter().flatten();
-        let deciding = handlers
-            .filter(|(name, it)| counts(name) && has_stock_type(it) && it.get("options").is_some())
-            .min_by_key(|(name, _)| (*name != default, *name));
-        deciding.map_or_else(systemd::is_running, |(_, handler)| {
-            option(handler, "SystemdCgroup").and_then(Value::as_bool) == Some(true)
-        })
-    }
-
-    pub fn handler_table(&self) -> Option<&Table> {
-        self.runtime_settings()?.get("runtimes")?.as_table()
-    }
-
-    pub fn handler(&self, name: &str) -> Option<&Value> {
-        self.handler_table()?.get(name)
-    }
-
-    pub fn forget_handler(&mut self) {
-        for cri in CRI_TABLES {
-            let keys = [cri, "containerd", "runtimes"];
-            let table = self
-                .0
-                .get_mut("plugins")
-                .and_then(|all| keys.iter().try_fold(all, |it, key| it.get_mut(key)));
-            table.and_then(Value::as_table_mut).map(|table| table.remove(HANDLER));
-        }
-    }
-
-    pub fn default_handler(&self) -> &str {
-        self.runtime_settings().map_or("", |settings| text(settings, "default_runtime_name"))
-    }
-
-    /// The first setting that differs, other than our handler and the choice of the default.
-    pub fn other_change(&self, later: &Self) -> Option<String> {
-        let [before, after] = [self, later].map(Self::settings);
-        let is_ours = |key: &[&str]| {
-            matches!(key, ["imports" | "version"] | [.., "containerd", "default_runtime_name"])
-                || key.windows(2).any(|pair| pair == ["runtimes", HANDLER])
-        };
-        let mut keys = before.keys().chain(after.keys());
-        keys.find(|key| !is_ours(key) && before.get(*key) != after.get(*key))
-            .map(|key| key.join("."))
-    }
-
-    fn runtime_settings(&self) -> Option<&Value> {
-        CRI_TABLES.iter().rev().find_map(|name| self.0.get("plugins")?.get(name)?.get("containerd"))
-    }
-
-    fn settings(&self) -> BTreeMap<Vec<&str>, &Value> {
-        leaves(&self.0).into_iter().collect()
-    }
-}
-
-/// Each value that is set, with its keys. To Go, a zero is the same as nothing.
-pub(super) fn leaves(table: &Table) -> Vec<(Vec<&str>, &Value)> {
-    let mut found = Vec::new();
-    for (key, value) in table {
-        match value {
-            Value::Table(inner) => found.extend(
-                leaves(inner)
-                    .into_iter()
-                    .map(|(keys, leaf)| ([&[&**key], &keys[..]].concat(), leaf)),
-            ),
-            Value::Boolean(false) | Value::Integer(0) => {}
-            Value::String(text) if text.is_empty() => {}
-            Value::Array(items) if items.is_empty() => {}
-            _ => found.push((vec![key], value)),
-        }
-    }
-    found
-}
-
-/// Empty if it is absent.
-pub(super) fn text<'a>(table: &'a Value, key: &str) -> &'a str {
-    table.get(key).and_then(Value::as_str).unwrap_or_default()
-}
-
-pub(super) fn is_ours(handler: &Value) -> bool {
-    text(handler, "runtime_type") == names::RUNTIME
-        || Path::new(text(handler, "runtime_path")).ends_with(names::BINARY)
-}
-
-pub(super) fn option<'a>(handler: &'a Value, name: &str) -> Option<&'a Value> {
-    handler.get("options")?.get(name)
-}
-
-/// The names of the options that are set.
-pub(super) fn option_names(handler: &Value) -> Vec<&str> {
-    let options = handler.get("options").and_then(Value::as_table).map(leaves);
-    options.into_iter().flatten().map(|(keys, _)| keys[0]).collect()
-}
-
-/// Whether a `BinaryName` gives a pod nothing that this shim would not.
-pub(super) fn is_plain_runtime(program: &str) -> bool {
-    matches!(program.rsplit('/').next(), Some("" | "runc" | "crun"))
-}
-
-pub(super) fn has_stock_type(handler: &Value) -> bool {
-    text(handler, "runtime_type") == STOCK_RUNTIME
 }
 
 pub(super) fn others_may_write(program: &Path) -> bool {

@@ -27,18 +27,19 @@ pub(super) enum Status {
 }
 
 impl Findings {
-    /// `result` holds what was found, and how to say so.
+    /// An error is a fault, with that cure. `describe` says what was found otherwise.
     pub fn judge<T>(
         &mut self,
         subject: &'static str,
-        result: Result<(T, String)>,
+        result: Result<T>,
+        describe: impl FnOnce(&T) -> String,
         cure: &str,
     ) -> Option<T> {
-        let result =
-            result.inspect_err(|error| self.add(Status::Fault, subject, error.to_string(), cure));
-        let (value, detail) = result.ok()?;
-        self.pass(subject, detail);
-        Some(value)
+        match &result {
+            Ok(found) => self.pass(subject, describe(found)),
+            Err(error) => self.add(Status::Fault, subject, error.to_string(), cure),
+        }
+        result.ok()
     }
 
     pub fn pass(&mut self, subject: &'static str, detail: String) {

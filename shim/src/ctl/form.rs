@@ -2,7 +2,8 @@
 
 use toml::Value;
 
-use super::containerd::{Containerd, Dump, HANDLER, has_stock_type, option_names};
+use super::containerd::Containerd;
+use super::dump::{Dump, HANDLER, has_stock_type, option_names};
 
 pub(super) const FEATURES: &str = "pods with hostUsers: false or recursive read-only mounts";
 

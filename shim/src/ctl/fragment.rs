@@ -4,8 +4,9 @@
 use std::path::{Path, PathBuf};
 
 use super::config_file::{ConfigFile, MAX_BYTES, read_text};
-use super::containerd::{Containerd, HANDLER};
+use super::containerd::Containerd;
 use super::distribution::Kind;
+use super::dump::HANDLER;
 use super::receipt::Change;
 use crate::base::error::Result;
 

@@ -7,11 +7,12 @@ use toml::Value;
 use toml_edit::Item;
 
 use super::config_file::{ConfigFile, DROP_IN};
-use super::containerd::{
-    self, CRI_TABLES, Containerd, Dump, HANDLER, STOCK_RUNTIME, has_stock_type, is_plain_runtime,
+use super::containerd::{self, Containerd, ShimFile};
+use super::distribution::Kind;
+use super::dump::{
+    self, CRI_IN_V2, CRI_IN_V3, Dump, HANDLER, STOCK_RUNTIME, has_stock_type, is_plain_runtime,
     option, text,
 };
-use super::distribution::Kind;
 use super::form::{self, Form};
 use super::fragment::Fragment;
 use super::receipt::Change;
@@ -61,7 +62,7 @@ impl Handler<'_> {
             );
         }
         let options = before.handler(HANDLER).or(before.handler(old_name));
-        let options = options.filter(|it| has_stock_type(it)).map(containerd::option_names);
+        let options = options.filter(|it| has_stock_type(it)).map(dump::option_names);
         if let Some(name) = options.into_iter().flatten().find(|name| form::OPTIONS.contains(name))
             && self.form == Form::OwnType
             && self.containerd.misreads_options()
@@ -107,7 +108,7 @@ impl Handler<'_> {
         if !fragment.is_template() {
             fragment.content.set(&["version"], version.min(K0S_VERSION))?;
         }
-        self.write_into(&mut fragment.content, CRI_TABLES[usize::from(version > 2)])?;
+        self.write_into(&mut fragment.content, if version > 2 { CRI_IN_V3 } else { CRI_IN_V2 })?;
         Ok(Vec::from_iter(Some(fragment.saving()).filter(|it| it.before != it.after)))
     }
 
@@ -118,10 +119,10 @@ impl Handler<'_> {
             main.set(&["version"], self.containerd.config_version())?;
         }
         let cri = match main.version() {
-            ..=1 if !merges && main.get(&["plugins", CRI_TABLES[0]]).is_none() => "cri",
-            version if !merges || version == 2 => CRI_TABLES[0],
+            ..=1 if !merges && main.get(&["plugins", CRI_IN_V2]).is_none() => "cri",
+            version if !merges || version == 2 => CRI_IN_V2,
             // 2.x takes a file without a version for one of its own.
-            _ => CRI_TABLES[1],
+            _ => CRI_IN_V3,
         };
         let is_in_main = main.get(&["plugins", cri, "containerd", "runtimes", HANDLER]).is_some()
             && !main.imported_drop_ins().iter().any(|path| path.exists());
@@ -159,7 +160,7 @@ impl Handler<'_> {
                 "with the handler added, containerd would also change {key}; give the config and all its imports one version"
             );
         }
-        if !after.handler(HANDLER).is_some_and(containerd::is_ours)
+        if !after.handler(HANDLER).is_some_and(dump::is_ours)
             || after.default_handler() != self.default
         {
             fail!(
@@ -194,9 +195,9 @@ impl Handler<'_> {
             }
             None => {}
         }
-        ANNOTATIONS
-            .iter()
-            .try_for_each(|name| file.add_to_list(&key(&["pod_annotations"]), name))?;
+        for name in ANNOTATIONS {
+            file.add_to_list(&key(&["pod_annotations"]), name)?;
+        }
         let default = ["plugins", cri, "containerd", "default_runtime_name"];
         if self.default != self.before.default_handler() {
             file.set(&default, self.default)?;
@@ -209,7 +210,7 @@ impl Handler<'_> {
         let model = self.before.handler(self.before.default_handler());
         let model = model.filter(|model| has_stock_type(model)).and_then(Value::as_table);
         let model = model.filter(|_| self.before.handler(HANDLER).is_none());
-        let mut settings = model.map(containerd::leaves).unwrap_or_default();
+        let mut settings = model.map(dump::leaves).unwrap_or_default();
         settings.retain(|(keys, _)| match keys[..] {
             ["options", name] => form::OPTIONS.contains(&name),
             [name] => INHERITED.contains(&name),
@@ -231,15 +232,14 @@ impl Handler<'_> {
 
     /// `None` if containerd finds the shim by itself.
     fn runtime_path(&self) -> Result<Option<PathBuf>> {
-        let old = self
-            .before
-            .handler(HANDLER)
-            .filter(|old| Form::of(old) == self.form || self.form == Form::ByPath)
-            .map(|old| text(old, "runtime_path"))
-            .filter(|path| !path.is_empty());
-        let still_there =
-            old.map(Path::new).filter(|path| path.is_file()).map(|path| (path.into(), false));
-        let Some((shim, is_found)) = still_there.or_else(|| self.containerd.find_shim()) else {
+        let keeps_path = |old: &&Value| self.form == Form::ByPath || Form::of(old) == self.form;
+        let old_handler = self.before.handler(HANDLER).filter(keeps_path);
+        let old = old_handler.map_or("", |handler| text(handler, "runtime_path"));
+        let found = match Path::new(old).is_file() {
+            true => Some(ShimFile { path: old.into(), is_found: false }),
+            false => self.containerd.find_shim(),
+        };
+        let Some(ShimFile { path: shim, is_found }) = found else {
             fail!("{} is not on the PATH; install it in /usr/local/bin first", names::BINARY);
         };
         if containerd::others_may_write(&shim) {
@@ -247,7 +247,7 @@ impl Handler<'_> {
                 "{shim:?} would run as root, and others may write it; install it in /usr/local/bin, as root's"
             );
         }
-        Ok((self.form == Form::ByPath || !is_found || old.is_some()).then_some(shim))
+        Ok((self.form == Form::ByPath || !is_found || !old.is_empty()).then_some(shim))
     }
 
     /// To containerd 1.x, a file that names one handler names them all.
@@ -256,10 +256,9 @@ impl Handler<'_> {
         if self.containerd.merges_by_key() || main.get(&runtimes).is_some() {
             return Ok(());
         }
-        let mut settings =
-            self.before.handler_table().map(containerd::leaves).unwrap_or_default().into_iter();
-        settings
-            .try_for_each(|(keys, value)| main.copy(&[&runtimes[..], &keys].concat(), value))?;
+        for (keys, value) in self.before.handler_table().map(dump::leaves).unwrap_or_default() {
+            main.copy(&[&runtimes[..], &keys].concat(), value)?;
+        }
         Ok(())
     }
 }

@@ -6,8 +6,9 @@ use serde::Serialize;
 
 use super::Report;
 use super::config_file::ConfigFile;
-use super::containerd::{self, Dump, HANDLER, Location};
+use super::containerd::{Containerd, Location, ShimFile};
 use super::distribution::Kind;
+use super::dump::{self, Dump, HANDLER};
 use super::form::{self, Form};
 use super::fragment::Fragment;
 use super::handler::Handler;
@@ -73,7 +74,7 @@ pub(super) fn run(options: &Options) -> Result<Outcome> {
             main.path
         );
     }
-    if before.handler(HANDLER).is_some_and(|handler| !containerd::is_ours(handler)) {
+    if before.handler(HANDLER).is_some_and(|handler| !dump::is_ours(handler)) {
         fail!("containerd already has a handler {HANDLER:?}, for another runtime");
     }
 
@@ -140,21 +141,28 @@ pub(super) fn run(options: &Options) -> Result<Outcome> {
                 .into(),
         );
     }
-    if !containerd.socket(&before).exists() {
-        outcome.notes.push(format!("No containerd is running with {:?}.", containerd.config));
-    }
-    if let Some((shim, false)) =
-        containerd.find_shim().filter(|_| containerd.ignores_runtime_path())
-    {
-        outcome.notes.push(format!(
-            "containerd 1.6 looks only on its own PATH: make sure that it finds {shim:?}."
-        ));
-    }
+    outcome.notes.extend(obstacles(&containerd, &before));
     if !options.dry_run {
         let losses = form::losses(&containerd, &containerd.dump()?).into_iter();
         outcome.notes.extend(losses.map(|(loss, cure)| format!("Warning: {loss}; {cure}.")));
     }
     Ok(outcome)
+}
+
+/// What would keep a correct config from taking effect.
+fn obstacles(containerd: &Containerd, dump: &Dump) -> Vec<String> {
+    let mut notes = Vec::new();
+    if !containerd.socket(dump).exists() {
+        notes.push(format!("No containerd is running with {:?}.", containerd.config));
+    }
+    if containerd.ignores_runtime_path()
+        && let Some(ShimFile { path, is_found: false }) = containerd.find_shim()
+    {
+        notes.push(format!(
+            "containerd 1.6 looks only on its own PATH: make sure that it finds {path:?}."
+        ));
+    }
+    notes
 }
 
 /// The default handler gets every pod, and some count on a directory for a missing hostPath.

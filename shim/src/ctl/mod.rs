@@ -8,6 +8,7 @@ mod containerd;
 mod diagnosis;
 mod distribution;
 mod docker;
+mod dump;
 mod findings;
 mod fleet;
 mod form;

@@ -95,7 +95,9 @@ pub(super) fn apply(changes: &[Change], verify: impl FnOnce() -> Result<()>) -> 
 
 pub(super) fn remove_if_empty(mut directories: Vec<PathBuf>) {
     directories.sort();
-    directories.iter().rev().for_each(|path| drop(fs::remove_dir(path)));
+    for path in directories.iter().rev() {
+        let _ = fs::remove_dir(path);
+    }
 }
 
 /// Keeps a second `install` or `uninstall` waiting while the returned file is open.

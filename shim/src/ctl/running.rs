@@ -10,7 +10,7 @@ use protobuf::{Message, UnknownValueRef};
 use serde_json::Value;
 use tokio::net::UnixStream;
 
-use super::containerd::{self, Dump, HANDLER};
+use super::dump::{self, Dump, HANDLER};
 use crate::base::error::{Context, Error, Result, fail};
 use crate::linux::identity::Identity;
 
@@ -65,7 +65,7 @@ impl Running {
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         let keys = [("runtimeType", "runtime_type"), ("runtimePath", "runtime_path")];
         let differs = |wanted| {
-            keys.iter().any(|(json, toml)| text(&loaded[json]) != containerd::text(wanted, toml))
+            keys.iter().any(|(json, toml)| text(&loaded[json]) != dump::text(wanted, toml))
         };
         if wanted.is_some_and(differs) {
             fail!("the running containerd has the handler {HANDLER:?} in another form");

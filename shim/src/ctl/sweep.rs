@@ -33,7 +33,7 @@ pub(super) fn run(dry_run: bool) -> Result<Sweep> {
     if !dry_run {
         for (_, record) in &orphans {
             record.leave_exit_in_bundle();
-            let _ = std::fs::remove_file(&record.socket);
+            let _ = socket::remove(&record.socket);
         }
         leftover::hand_over_and_wait(&orphans);
         finish_leftovers()?;
@@ -69,7 +69,9 @@ fn is_orphan(record: &Record) -> bool {
 
 /// Each has a sweeper, or gets one now, which carries on after this command has given up.
 fn finish_leftovers() -> Result<()> {
-    load(RecordFile::leftovers()?).for_each(|(file, _)| leftover::resume(&file));
+    for (file, _) in load(RecordFile::leftovers()?) {
+        leftover::resume(&file);
+    }
     let deadline = Instant::now() + teardown::COMMAND_TIMEOUT;
     while load(RecordFile::leftovers()?).next().is_some() && Instant::now() < deadline {
         std::thread::sleep(Duration::from_millis(20));

@@ -3,9 +3,10 @@
 use std::path::Path;
 
 use super::config_file::{ConfigFile, DROP_IN};
-use super::containerd::{self, HANDLER, Location};
+use super::containerd::Location;
 use super::diagnosis;
 use super::distribution::{Distribution, Kind};
+use super::dump::{self, HANDLER};
 use super::fragment::{self, Fragment, K0S_DROP_IN};
 use super::install::Outcome;
 use super::receipt::{self, Change, Receipt};
@@ -37,7 +38,7 @@ pub(super) fn run(options: &Options) -> Result<Outcome> {
     let is_anothers = before
         .as_ref()
         .and_then(|(dump, _)| dump.handler(HANDLER))
-        .is_some_and(|it| !containerd::is_ours(it));
+        .is_some_and(|it| !dump::is_ours(it));
     let mut changes = if is_anothers { Vec::new() } else { changes(&distribution, &receipt)? };
     // The generated config changes only when the distribution starts again.
     let is_fragment =

@@ -9,7 +9,8 @@ use tokio::net::UnixStream;
 use ttrpc::asynchronous::Client;
 
 use super::Report;
-use super::containerd::{self, HANDLER, Location};
+use super::containerd::{self, Location, ShimFile};
+use super::dump::{self, HANDLER};
 use super::table::{self, or_dash};
 use crate::base::error::{Context, Error, Result, fail};
 use crate::base::names;
@@ -79,8 +80,8 @@ pub(super) fn run(options: &Options) -> Result<Upgrades> {
 fn installed_binary(location: &Location) -> Result<PathBuf> {
     let containerd = location.find()?;
     let dump = containerd.dump()?;
-    let handler = dump.handler(HANDLER).filter(|handler| containerd::is_ours(handler));
-    let Some((binary, _)) = containerd.shim_for(handler) else {
+    let handler = dump.handler(HANDLER).filter(|handler| dump::is_ours(handler));
+    let Some(ShimFile { path: binary, .. }) = containerd.shim_for(handler) else {
         fail!("{} is not on the PATH", names::BINARY);
     };
     if containerd::others_may_write(&binary) {

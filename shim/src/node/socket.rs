@@ -31,10 +31,10 @@ pub struct Socket {
 }
 
 /// Named by containerd's convention, because tools such as `ctr shim` work the name out.
-pub fn path_in(directory: Option<&str>, address: &str, namespace: &str, id: &str) -> PathBuf {
+pub fn path_in(directory: &Path, address: &str, namespace: &str, id: &str) -> PathBuf {
     let task = Path::new(address).join(namespace).join(id);
     let task: PathBuf = task.components().collect();
-    Path::new(directory.unwrap_or(names::SOCKETS)).join(names::digest(task.as_os_str().as_bytes()))
+    directory.join(names::digest(task.as_os_str().as_bytes()))
 }
 
 /// The conventional name, unless a shim answers there: that may be a stock one with a group of tasks.

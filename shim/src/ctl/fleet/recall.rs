@@ -71,7 +71,9 @@ impl Recall<'_> {
                 failures.extend(pod.and_then(|pod| self.finish(&pod)).context(node).err());
             }
         }
-        failures.iter().for_each(|failure| say(&failure.to_string()));
+        for failure in &failures {
+            say(&failure.to_string());
+        }
         match failures.len() {
             0 => Ok(()),
             count => fail!("{count} node(s) have refused"),
