@@ -46,13 +46,14 @@ fn cve_2019_5736_the_binary_cannot_be_written_through_a_containers_exe() {
         let waiting = node.draft(Spec::idle()).create().unwrap();
         let exe = format!("/proc/{}/exe", waiting.pid());
         let held = File::options().read(true).custom_flags(libc::O_PATH).open(exe).unwrap();
-        // While any process runs it, the kernel refuses writers anyway.
-        let shim = waiting.shim_pid();
         drop(waiting);
-        wait_until("the shim is gone", || !procs::is_alive(shim));
-        let reopened =
-            File::options().write(true).open(format!("/proc/self/fd/{}", held.as_raw_fd()));
-        assert_eq!(reopened.unwrap_err().raw_os_error(), Some(libc::EROFS));
+        let reopen =
+            || File::options().write(true).open(format!("/proc/self/fd/{}", held.as_raw_fd()));
+        // While any of the shim's processes runs it, the kernel refuses writers anyway.
+        let refusal = lab::wait_for("the shim is gone", || {
+            reopen().unwrap_err().raw_os_error().filter(|errno| *errno != libc::ETXTBSY)
+        });
+        assert_eq!(refusal, libc::EROFS);
         assert!(
             fs::read(node.shim()).unwrap()
                 == fs::read(lab::program("containerd-shim-rust-v2")).unwrap()

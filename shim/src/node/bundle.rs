@@ -1,5 +1,6 @@
 //! The directory that containerd prepares for each task.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::BufReader;
 use std::path::Path;
@@ -7,6 +8,7 @@ use std::path::Path;
 use nix::unistd::Pid;
 use runtime_spec::hostpath::ConfigOutline;
 use runtime_spec::{MAX_JSON_BYTES, Plan};
+use serde::Deserialize;
 
 use crate::base::error::{Context, Result};
 use crate::base::logger::Subject;
@@ -25,12 +27,16 @@ pub fn read_outline(bundle: &Path) -> Result<ConfigOutline> {
     Ok(serde_json::from_reader(BufReader::new(File::open(bundle.join("config.json"))?))?)
 }
 
-/// For the log alone. Every `start` waits for this, so unlike [`read_outline`] it has a limit.
+/// The same, for the log alone. Every `start` waits for this, so it reads no more than that.
 pub fn read_subject(bundle: &Path) -> Subject {
+    #[derive(Deserialize)]
+    struct Config {
+        annotations: BTreeMap<String, String>,
+    }
     let bytes =
         files::read_at_most(&bundle.join("config.json"), MAX_JSON_BYTES).unwrap_or_default();
     match serde_json::from_slice(&bytes) {
-        Ok(ConfigOutline { annotations, .. }) => Subject::from_annotations(&annotations),
+        Ok(Config { annotations }) => Subject::from_annotations(&annotations),
         Err(_) => Subject::default(),
     }
 }
