@@ -20,7 +20,7 @@ pub struct Confinement {
     pub memory_policy: Option<MemoryPolicy>,
     /// Only a seccomp agent is told them, so without one they are left out.
     pub annotations: BTreeMap<String, String>,
-    /// Without its arguments and environment, which no exec inherits.
+    /// Without its arguments, environment and unknown capabilities, which no exec needs.
     pub(crate) init: Process,
 }
 

@@ -156,13 +156,17 @@ impl Plan {
     /// This compiles the seccomp filter.
     pub fn confinement(&self) -> Result<Confinement> {
         let has_agent = self.seccomp.as_ref().is_some_and(|it| it.listener.is_some());
+        let mut init = Process { args: Vec::new(), env: Vec::new(), ..self.process.clone() };
+        if let Some(capabilities) = &mut init.capabilities {
+            capabilities.unknown.clear();
+        }
         Ok(Confinement {
             namespaces: self.namespaces.clone(),
             seccomp: self.seccomp.as_ref().map(Seccomp::compile).transpose()?,
             personality: self.personality,
             memory_policy: self.memory_policy.clone(),
             annotations: if has_agent { self.annotations.clone() } else { BTreeMap::new() },
-            init: Process { args: Vec::new(), env: Vec::new(), ..self.process.clone() },
+            init,
         })
     }
 

@@ -118,13 +118,12 @@ fn an_exec_that_says_nothing_is_confined_like_init() {
 #[test]
 fn execs_are_confined_alike_when_their_plan_is_too_large_to_keep() {
     lab::test(|node| {
-        let unknown: Vec<_> = (0..10_000).map(|number| format!("CAP_UNKNOWN_{number}")).collect();
-        let sets = json!({"bounding": ["CAP_KILL"], "inheritable": unknown});
-        let task = node.launch(Spec::idle().set("process.capabilities", sets));
-        let bare = json!({"args": ["/bin/grep", "CapBnd", "/proc/self/status"], "cwd": "/"});
+        let limits = vec![json!({"type": "RLIMIT_NOFILE", "soft": 100, "hard": 200}); 3000];
+        let task = node.launch(Spec::idle().set("process.rlimits", json!(limits)));
+        let bare = json!({"args": ["/bin/sh", "-c", "ulimit -n"], "cwd": "/"});
         for _ in 0..2 {
             let exec = task.try_exec(bare.clone(), Io::default()).unwrap();
-            assert_eq!(exec.finish().success(), "CapBnd:\t0000000000000020\n");
+            assert_eq!(exec.finish().success(), "100\n");
         }
     });
 }

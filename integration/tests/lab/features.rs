@@ -44,9 +44,12 @@ fn a_seccomp_agent_gets_the_listener_of_init_and_of_each_exec() {
         let agent = UnixListener::bind(&socket).unwrap();
         let profile = json!({"defaultAction": "SCMP_ACT_ALLOW", "listenerPath": socket, "listenerMetadata": "hello",
             "syscalls": [{"names": ["chroot", "sendmsg"], "action": "SCMP_ACT_NOTIFY"}]});
-        let task = node.launch(Spec::idle().set("linux.seccomp", profile));
-        let exec = task.exec(&format!("exec payload syscall {}", libc::SYS_chroot));
-        for pid in [task.pid(), exec.pid()] {
+        let task =
+            node.launch(Spec::idle().set("linux.seccomp", profile).set("annotations.team", "blue"));
+        // The second is built from what the shim has kept of the first's plan.
+        let execs =
+            [(); 2].map(|()| task.exec(&format!("exec payload syscall {}", libc::SYS_chroot)));
+        for pid in [task.pid(), execs[0].pid(), execs[1].pid()] {
             let (connection, _) = agent.accept().unwrap();
             let (mut bytes, mut control) = ([0; 4096], nix::cmsg_space!(RawFd));
             let mut parts = [IoSliceMut::new(&mut bytes)];
@@ -67,9 +70,10 @@ fn a_seccomp_agent_gets_the_listener_of_init_and_of_each_exec() {
                     message["pid"],
                     message["metadata"],
                     message["fds"],
-                    message["state"]["id"]
+                    message["state"]["id"],
+                    message["state"]["annotations"]["team"]
                 ]),
-                json!([pid, "hello", ["seccompFd"], task.id()])
+                json!([pid, "hello", ["seccompFd"], task.id(), "blue"])
             );
             assert_eq!(
                 fs::read_link(format!("/proc/self/fd/{}", fds[0])).unwrap().to_str(),
@@ -78,7 +82,9 @@ fn a_seccomp_agent_gets_the_listener_of_init_and_of_each_exec() {
             nix::unistd::close(fds[0]).unwrap();
         }
         // This is the kernel's answer for an agent that has left.
-        assert_eq!(exec.finish().success(), "ENOSYS\n");
+        for exec in execs {
+            assert_eq!(exec.finish().success(), "ENOSYS\n");
+        }
     });
 }
 

@@ -27,7 +27,8 @@ pub fn read_outline(bundle: &Path) -> Result<ConfigOutline> {
     Ok(serde_json::from_reader(BufReader::new(File::open(bundle.join("config.json"))?))?)
 }
 
-/// The same, for the log alone. Every `start` waits for this, so it reads no more than that.
+/// The same, for the log alone. Every `start` waits for this, so it parses no more than that, and
+/// no other field can spoil it.
 pub fn read_subject(bundle: &Path) -> Subject {
     #[derive(Deserialize)]
     struct Config {
