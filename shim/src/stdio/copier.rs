@@ -18,6 +18,7 @@ use crate::base::error::{Context, Result};
 use crate::base::names;
 use crate::child::{self, Channel, Child, Helper};
 use crate::sys::fork::Forked;
+use crate::sys::process;
 
 /// For passing on what it holds, once its shim has gone.
 const LAST_WORDS: Duration = Duration::from_secs(1);
@@ -61,6 +62,9 @@ pub(super) fn spawn(name: &str, lanes: &Lanes) -> Result<Child> {
             *own = lane.as_ref().map(Lane::try_clone).transpose()?;
         }
         forked.close_all_except(&fds(&own).chain([shim.as_fd()]).collect::<Vec<_>>())?;
+        // Every container has one, so its pages count.
+        process::share_heap_among_threads();
+        process::trim_heap();
         run(name, &mut own, forked, shim)
     });
     copier.context("fork")

@@ -74,6 +74,12 @@ pub fn trim_heap() {
     unsafe { libc::malloc_trim(0) };
 }
 
+/// Keeps malloc from giving each thread a heap of its own. It must come before the first thread.
+pub fn share_heap_among_threads() {
+    // SAFETY: it only sets a number, and no other thread is there to read it.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+}
+
 pub fn set_domainname(name: &str) -> nix::Result<()> {
     // SAFETY: the name is given with its length.
     check(unsafe { libc::setdomainname(name.as_ptr().cast(), name.len()) })

@@ -18,6 +18,7 @@ use crate::child::{self, Helper};
 use crate::cleanup::record::Exit;
 use crate::engine::{Container, hooks, start_hooks};
 use crate::node::bundle;
+use crate::sys;
 
 impl Task {
     pub async fn start(self: &Rc<Self>, exec_id: &str, caller: &Caller) -> Result<Option<Pid>> {
@@ -41,6 +42,8 @@ impl Task {
         }
         crash::point("start-released");
         self.change(&self.init, Change::Started)?;
+        // Most servers are idle from now on.
+        sys::process::trim_heap();
         Ok(self.init.pid())
     }
 
