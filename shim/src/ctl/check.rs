@@ -112,7 +112,7 @@ impl Findings {
                 self.add(Status::Fault, "config", detail, INSTALL);
             }
         }
-        let Some(handler) = dump.handler(HANDLER).filter(|handler| dump::is_ours(handler)) else {
+        let Some(handler) = dump.our_handler() else {
             let cure = format!("{INSTALL}, and then `{}`", containerd.restart_command());
             self.add(
                 Status::Fault,

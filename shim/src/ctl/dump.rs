@@ -45,7 +45,7 @@ impl Dump {
 
     /// Our handler's `ConfigPath`, which containerd drops under runc's type.
     pub fn chosen_settings(&self) -> Option<&Path> {
-        let handler = self.handler(HANDLER).filter(|it| is_ours(it) && !has_stock_type(it))?;
+        let handler = self.our_handler().filter(|it| !has_stock_type(it))?;
         Some(Path::new(option(handler, "ConfigPath")?.as_str()?)).filter(|path| path.is_absolute())
     }
 
@@ -80,6 +80,16 @@ impl Dump {
 
     pub fn handler(&self, name: &str) -> Option<&Value> {
         self.handler_table()?.get(name)
+    }
+
+    /// The handler of our name, if it runs this shim.
+    pub fn our_handler(&self) -> Option<&Value> {
+        self.handler(HANDLER).filter(|handler| is_ours(handler))
+    }
+
+    /// Whether a handler of our name runs another runtime.
+    pub fn is_name_taken(&self) -> bool {
+        self.handler(HANDLER).is_some_and(|handler| !is_ours(handler))
     }
 
     pub fn forget_handler(&mut self) {

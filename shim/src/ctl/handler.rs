@@ -160,9 +160,7 @@ impl Handler<'_> {
                 "with the handler added, containerd would also change {key}; give the config and all its imports one version"
             );
         }
-        if !after.handler(HANDLER).is_some_and(dump::is_ours)
-            || after.default_handler() != self.default
-        {
+        if after.our_handler().is_none() || after.default_handler() != self.default {
             fail!(
                 "containerd would not see the change, as an imported file overrides it; move that file's CRI settings into the main one"
             );

@@ -8,7 +8,7 @@ use super::Report;
 use super::config_file::ConfigFile;
 use super::containerd::{Containerd, Location, ShimFile};
 use super::distribution::Kind;
-use super::dump::{self, Dump, HANDLER};
+use super::dump::{Dump, HANDLER};
 use super::form::{self, Form};
 use super::fragment::Fragment;
 use super::handler::Handler;
@@ -74,7 +74,7 @@ pub(super) fn run(options: &Options) -> Result<Outcome> {
             main.path
         );
     }
-    if before.handler(HANDLER).is_some_and(|handler| !dump::is_ours(handler)) {
+    if before.is_name_taken() {
         fail!("containerd already has a handler {HANDLER:?}, for another runtime");
     }
 

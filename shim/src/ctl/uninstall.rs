@@ -6,7 +6,7 @@ use super::config_file::{ConfigFile, DROP_IN};
 use super::containerd::Location;
 use super::diagnosis;
 use super::distribution::{Distribution, Kind};
-use super::dump::{self, HANDLER};
+use super::dump::HANDLER;
 use super::fragment::{self, Fragment, K0S_DROP_IN};
 use super::install::Outcome;
 use super::receipt::{self, Change, Receipt};
@@ -35,10 +35,7 @@ pub(super) fn run(options: &Options) -> Result<Outcome> {
     let receipt = Receipt::read(&config)?;
     // containerd may be gone already, or unable to load the very thing that is to be removed.
     let before = options.location.find().and_then(|found| Ok((found.dump()?, found))).ok();
-    let is_anothers = before
-        .as_ref()
-        .and_then(|(dump, _)| dump.handler(HANDLER))
-        .is_some_and(|it| !dump::is_ours(it));
+    let is_anothers = before.as_ref().is_some_and(|(dump, _)| dump.is_name_taken());
     let mut changes = if is_anothers { Vec::new() } else { changes(&distribution, &receipt)? };
     // The generated config changes only when the distribution starts again.
     let is_fragment =

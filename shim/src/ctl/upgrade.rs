@@ -10,7 +10,6 @@ use ttrpc::asynchronous::Client;
 
 use super::Report;
 use super::containerd::{self, Location, ShimFile};
-use super::dump::{self, HANDLER};
 use super::table::{self, or_dash};
 use crate::base::error::{Context, Error, Result, fail};
 use crate::base::names;
@@ -80,8 +79,7 @@ pub(super) fn run(options: &Options) -> Result<Upgrades> {
 fn installed_binary(location: &Location) -> Result<PathBuf> {
     let containerd = location.find()?;
     let dump = containerd.dump()?;
-    let handler = dump.handler(HANDLER).filter(|handler| dump::is_ours(handler));
-    let Some(ShimFile { path: binary, .. }) = containerd.shim_for(handler) else {
+    let Some(ShimFile { path: binary, .. }) = containerd.shim_for(dump.our_handler()) else {
         fail!("{} is not on the PATH", names::BINARY);
     };
     if containerd::others_may_write(&binary) {

@@ -21,7 +21,6 @@ use crate::base::error::{Context, Error, Result, Tolerate, fail};
 use crate::base::names;
 use crate::ctl::config_file::ConfigFile;
 use crate::ctl::containerd::{self, Containerd};
-use crate::ctl::dump::{self, HANDLER};
 use crate::ctl::receipt::{self, Change, Receipt};
 use crate::ctl::running::Running;
 use crate::ctl::{Report, check, diagnosis, install, uninstall, upgrade};
@@ -275,7 +274,7 @@ fn run_restart(options: &Options, containerd: &Containerd) -> Result<()> {
 
 fn is_loaded(containerd: &Containerd, with_handler: bool) -> Result<()> {
     let dump = containerd.dump()?;
-    if dump.handler(HANDLER).is_some_and(dump::is_ours) != with_handler {
+    if dump.our_handler().is_some() != with_handler {
         fail!("its config has not been generated anew");
     }
     Running::ask(&containerd.socket(&dump))?.agrees_with(&dump)
