@@ -23,9 +23,9 @@ use crate::base::error::{Context, Error, Kind, Result};
 use crate::child::readable;
 use crate::cleanup::record::Exit;
 use crate::cleanup::teardown::COMMAND_TIMEOUT;
+use crate::hostpath;
 use crate::keeper::Cause;
 use crate::sys::pidfd::Pidfd;
-use crate::{hostpath, sys};
 
 pub struct Host {
     pub shared: Rc<Shared>,
@@ -153,7 +153,6 @@ impl Host {
         }
         self.being_created.borrow_mut().remove(&id);
         self.shared.changes.send_replace(());
-        sys::process::trim_heap();
         created.context("OCI runtime create failed")
     }
 
