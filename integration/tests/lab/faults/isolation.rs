@@ -161,12 +161,8 @@ fn the_next_start_removes_the_socket_of_a_shim_that_died_before_its_first_client
         };
         let (dead, address) = start();
         let socket = Path::new(address.strip_prefix("unix://").unwrap());
-        let mut server = None;
-        wait_until("its server runs", || {
-            server = procs::shim_of(&dead.id).filter(|pid| procs::keeper_of(*pid).is_some());
-            server.is_some()
-        });
-        procs::kill_shim(server.unwrap());
+        let server = || procs::shim_of(&dead.id).filter(|pid| procs::keeper_of(*pid).is_some());
+        procs::kill_shim(lab::wait_for("its server runs", server));
         wait_until("nothing listens", || UnixStream::connect(socket).is_err());
         fs::remove_dir_all(&dead.path).unwrap();
         assert!(socket.exists());
